@@ -1,0 +1,32 @@
+"""Quantized arrays and the operations on them, for CPU, GPU and TPU. Imports neither Flax nor jquant."""
+
+from jquant_kernels.dispatch.attention import append, attention
+from jquant_kernels.dispatch.backends import dequantize, interpreted, pack, place, resolve_backend, unpack
+from jquant_kernels.dispatch.dense import Activations, float_matmul, lookup, matmul
+from jquant_kernels.dispatch.experts import expert_matmul
+from jquant_kernels.errors import JQuantError, OperandError
+from jquant_kernels.keyvalues import AttentionOptions, KeyValues
+from jquant_kernels.qarray import BackendName, QArray, QFormat
+
+__all__ = [
+    "Activations",
+    "AttentionOptions",
+    "BackendName",
+    "JQuantError",
+    "KeyValues",
+    "OperandError",
+    "QArray",
+    "QFormat",
+    "append",
+    "attention",
+    "dequantize",
+    "expert_matmul",
+    "float_matmul",
+    "interpreted",
+    "lookup",
+    "matmul",
+    "pack",
+    "place",
+    "resolve_backend",
+    "unpack",
+]

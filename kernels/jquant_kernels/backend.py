@@ -1,0 +1,86 @@
+"""What a backend offers to the dispatch."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from jquant_kernels.keyvalues import AttentionOptions, KeyValues
+from jquant_kernels.qarray import QArray
+
+
+class Declined(Exception):
+    """A backend has no kernel for these operands. The message says why, and plain XLA serves the call."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One way to run an operation. `name` spells out the variant and its tiles."""
+
+    name: str
+    run: Callable[..., jax.Array]
+
+
+class Backend(abc.ABC):
+    """A packed layout and the kernels that read it.
+
+    Each operation looks only at the shapes and dtypes of its operands, which the dispatch has checked. It returns its
+    candidate kernels, the best guess first, or raises `Declined`. The function of the same name in `reference` gives
+    the meaning. Backends carry `QArray.order` along but never apply it.
+
+    Attributes:
+        platform: JAX's name for the platform that the kernels lower to.
+        interpret: whether kernels run in Pallas' interpreter, with race detection.
+    """
+
+    platform: str
+
+    def __init__(self, *, interpret: bool = False) -> None:
+        self.interpret = interpret
+
+    @abc.abstractmethod
+    def pack(self, weight: QArray) -> QArray:
+        """Repacks a portable array, or declines its format. NumPy leaves give NumPy leaves; JAX ones are traced."""
+
+    @abc.abstractmethod
+    def unpack(self, weight: QArray, rows: jax.Array | None = None) -> QArray:
+        """The exact inverse of `pack`. With `rows` `[M]`, only those rows of a matrix, without touching the rest."""
+
+    def place(self, array: np.ndarray) -> jax.Array:
+        """Moves a weight from the host to where the kernels read it."""
+        return jax.device_put(array)
+
+    @abc.abstractmethod
+    def matmul(self, x: jax.Array, weight: QArray, dtype: np.dtype, may_round: bool) -> Sequence[Kernel]:
+        """`run(x, weight, x_scale, bias)` gives `[M, N]` in `dtype`.
+
+        `x` is `[M, K]`: float with no `x_scale`, or int8 or fp8 with a float32 `x_scale` `[M, 1]`. `bias` is `[N]` or
+        None. `may_round` lets the kernel round float activations to int8 in small groups.
+        """
+
+    @abc.abstractmethod
+    def lookup(self, table: QArray, ids: jax.Array, dtype: np.dtype) -> Sequence[Kernel]:
+        """`run(table, ids)` gives rows `[M, K]` in `dtype`, for int32 `ids` `[M]` that are in range."""
+
+    def tiled_matmul(self, x: jax.Array, weight: QArray, may_round: bool) -> Sequence[Kernel]:
+        """`run(x, weight, experts)` multiplies each tile of `x` `[tiles, R, K]` by its expert, into `[tiles, R, N]`.
+
+        `experts` is int32 `[tiles]`. A tile whose expert is -1 is unused and may give anything.
+        """
+        raise Declined("no kernel for experts")
+
+    def float_matmul(self, x: jax.Array, weight: jax.Array, transposed: bool) -> Sequence[Kernel]:
+        """`run(x, weight)` for `x` `[M, K]` and a float matrix `[K, N]`, or `[N, K]` if `transposed`."""
+        raise Declined("XLA multiplies float matrices well")
+
+    def append(self, buffer: jax.Array, new: jax.Array) -> Sequence[Kernel]:
+        """`run(buffer, new, starts)` gives the updated buffer, in place."""
+        raise Declined("XLA updates the cache in place")
+
+    def attention(
+        self, queries: jax.Array, cache: KeyValues, options: AttentionOptions, bias: jax.Array | None
+    ) -> Sequence[Kernel]:
+        """`run(queries, cache, ends, bias)` gives `[B, T, H, head_dim]`. `bias` is float32 `[B, H, T, S]` or None."""
+        raise Declined("no attention kernel")

@@ -1,0 +1,1 @@
+"""The public operations: each checks its operands, picks a kernel, and composes with JAX's transformations."""

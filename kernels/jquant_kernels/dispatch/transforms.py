@@ -1,0 +1,54 @@
+"""Rules that let opaque kernels run under `vmap` and `grad`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Operation = Callable[..., Any]
+
+
+def batched_by_rows(operation: Operation, row_operands: int) -> Operation:
+    """Gives `operation` a vmap rule.
+
+    Its first `row_operands` operands and its result have independent rows along axis 0, so a batch of them is one
+    call with more rows. A batch of any other operand runs in a loop.
+    """
+    wrapped = jax.custom_batching.custom_vmap(operation)
+
+    @wrapped.def_vmap
+    def rule(size: int, is_batched: list[Any], *operands: Any) -> tuple[Any, Any]:
+        flags = tuple(is_batched)
+        if any(jax.tree.leaves(flags[row_operands:])):
+
+            def one(index: jax.Array) -> Any:
+                return wrapped(*jax.tree.map(lambda flag, leaf: leaf[index] if flag else leaf, flags, operands))
+
+            return lax.map(one, jnp.arange(size)), True
+
+        def fold(flag: bool, leaf: jax.Array) -> jax.Array:
+            return lax.collapse(leaf if flag else lax.broadcast(leaf, (size,)), 0, 2)
+
+        rows = jax.tree.map(fold, flags[:row_operands], operands[:row_operands])
+        result = wrapped(*rows, *operands[row_operands:])
+        return result.reshape(size, -1, *result.shape[1:]), True
+
+    return wrapped
+
+
+def differentiated_as(operation: Operation, equivalent: Operation) -> Operation:
+    """Gives `operation` the gradient of its plain-XLA `equivalent`.
+
+    Only the operands are kept for the backward pass, so weights stay packed between the passes.
+    """
+    wrapped = jax.custom_vjp(operation)
+
+    def backward(operands: tuple[Any, ...], cotangent: jax.Array) -> tuple[Any, ...]:
+        # Without the barrier XLA may dequantize every layer early and hold them all.
+        operands, cotangent = lax.optimization_barrier((operands, cotangent))
+        return jax.vjp(equivalent, *operands)[1](cotangent)
+
+    wrapped.defvjp(lambda *operands: (wrapped(*operands), operands), backward)
+    return wrapped
