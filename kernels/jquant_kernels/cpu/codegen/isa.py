@@ -1,0 +1,193 @@
+"""The instruction sets: the few operations that LLVM cannot derive from plain vector arithmetic.
+
+Kernels always work on vectors of `LANES` 32-bit lanes, which narrower processors hold in two or four registers.
+"""
+
+import dataclasses
+import functools
+import platform
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from jquant_kernels.cpu.codegen.pointers import Pointer
+from jquant_kernels.cpu.codegen.values import Value, add_all, concatenate, constant, intrinsic, where
+
+LANES = 16
+
+Grid = list[list[Value]]
+# For each step of a dot product, one word of four bytes for each column (weights) or row (inputs).
+Steps = Callable[[int], Sequence[Value]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Portable:
+    """Plain vectors, for any processor.
+
+    Attributes:
+        triple: LLVM's name for the architecture and operating system.
+        features: what the processor must have, in LLVM's words.
+        pieces: how many registers hold one vector.
+        tile: the most rows and vectors of sums that a matmul keeps at once.
+        signed_weights: whether `dot_products` reads weight bytes as signed.
+        converts_halves: whether the processor widens float16.
+    """
+
+    triple: str = dataclasses.field(default_factory=llvm.get_process_triple)
+
+    architectures: ClassVar[tuple[str, ...]] = ("x86_64", "aarch64")
+    features: ClassVar[tuple[str, ...]] = ()
+    pieces: ClassVar[int] = 4
+    tile: ClassVar[tuple[int, int]] = (2, 1)
+    signed_weights: ClassVar[bool] = False
+    converts_halves: ClassVar[bool] = False
+
+    def __str__(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.split("-")[0].replace("arm64", "aarch64")
+
+    def dot_products(self, steps: int, weights: Steps, inputs: Steps, starts: Sequence[Value], bits: int) -> Grid:
+        """Exact int32 `[row][column]`: `starts[row]` plus, in each lane, the weight bytes times the signed input bytes.
+
+        Weights are cut into digits of 4 bits, whose products can be summed in 16 bits over 8 steps.
+        """
+        assert steps <= 8
+        shifts = range(0, bits, 4)
+        sums: dict[tuple[int, int, int], Value] = {}
+        for step in range(steps):
+            digits = [[words >> shift & 0x0F0F0F0F for shift in shifts] for words in weights(step)]
+            for row, word in enumerate(inputs(step)):
+                for column, digit in np.ndindex(len(digits), len(shifts)):
+                    pairs = self._multiply_bytes(digits[column][digit], word.splat(LANES))
+                    sums[row, column, digit] = sums[row, column, digit] + pairs if step else pairs
+
+        def total(row: int, column: int) -> Value:
+            return add_all([self._add_pairs(sums[row, column, at], shift) for at, shift in enumerate(shifts)])
+
+        return [[total(row, column) + start for column in range(len(digits))] for row, start in enumerate(starts)]
+
+    def lookup_bytes(self, table: Pointer, indices: Value) -> Value:
+        """Entries of a table of 16 bytes, for byte indices."""
+        return table.gather(indices)
+
+    def lookup_floats(self, table: Pointer, indices: Value) -> Value:
+        """Entries of a table of 16 floats, for 32-bit indices."""
+        return table.gather(indices)
+
+    def _multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
+        """Int16 sums of two neighbouring products."""
+        left, right = unsigned.view(np.int16), signed.view(np.int16)
+        return (left & 0xFF) * (right << 8 >> 8) + (left >> 8) * (right >> 8)
+
+    def _add_pairs(self, halves: Value, shift: int) -> Value:
+        words = halves.view(np.int32)
+        return (words << 16 >> 16) + (words >> 16) << shift
+
+    def _by_register(self, operation: Callable[..., Value], *operands: Value) -> Value:
+        pieces = zip(*(operand.split(self.pieces) for operand in operands), strict=True)
+        return concatenate([operation(*piece) for piece in pieces])
+
+    def _native(self, name: str, like: Value, *operands: Value) -> Value:
+        """Applies an intrinsic to each register of the operands."""
+        return self._by_register(functools.partial(intrinsic, name), like, *operands)
+
+
+class _ByteDots(Portable):
+    """Has an instruction that adds four byte products to each 32-bit lane."""
+
+    dot_instruction: ClassVar[str]
+
+    def dot_products(self, steps: int, weights: Steps, inputs: Steps, starts: Sequence[Value], bits: int) -> Grid:
+        sums: Grid = []
+        for step in range(steps):
+            columns = [words.view(np.uint8) for words in weights(step)]
+            sums = sums or [[start.splat(LANES)] * len(columns) for start in starts]
+            for row, word in zip(sums, inputs(step), strict=True):
+                spread = word.splat(LANES).view(np.int8)
+                for at, column in enumerate(columns):
+                    row[at] = self._native(self.dot_instruction, row[at], row[at], column, spread)
+        return sums
+
+
+class Avx2(Portable):
+    architectures = ("x86_64",)
+    features: ClassVar[tuple[str, ...]] = ("avx2", "fma", "f16c")
+    pieces = 2
+    tile = (4, 1)
+    converts_halves = True
+
+    def lookup_bytes(self, table: Pointer, indices: Value) -> Value:
+        return self._native("x86.avx2.pshuf.b", indices, concatenate([table.load(16)] * 4), indices)
+
+    def lookup_floats(self, table: Pointer, indices: Value) -> Value:
+        halves = [concatenate([(table + start).load(8)] * 2) for start in (0, 8)]
+        low, high = (self._native("x86.avx2.permps", half, half, indices) for half in halves)
+        return where(indices > 7, high, low)
+
+    def _multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
+        like = constant(0, np.int16, 2 * LANES)
+        return self._native("x86.avx2.pmadd.ub.sw", like, unsigned.view(np.uint8), signed.view(np.int8))
+
+    def _add_pairs(self, halves: Value, shift: int) -> Value:
+        factors = constant(1 << shift, np.int16, 2 * LANES)
+        return self._native("x86.avx2.pmadd.wd", constant(0, np.int32, LANES), halves, factors)
+
+
+class AvxVnni(_ByteDots, Avx2):
+    features = (*Avx2.features, "avxvnni")
+    dot_instruction = "x86.avx512.vpdpbusd.256"
+
+
+class Avx512Vnni(_ByteDots, Avx2):
+    features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+    pieces = 1
+    tile = (8, 2)
+    dot_instruction = "x86.avx512.vpdpbusd.512"
+
+    def lookup_bytes(self, table: Pointer, indices: Value) -> Value:
+        return intrinsic("x86.avx512.pshuf.b.512", indices, concatenate([table.load(16)] * 4), indices)
+
+    def lookup_floats(self, table: Pointer, indices: Value) -> Value:
+        entries = table.load(16)
+        return intrinsic("x86.avx512.permvar.sf.512", entries, entries, indices)
+
+
+class Neon(Portable):
+    architectures = ("aarch64",)
+    tile = (4, 1)
+    converts_halves = True
+
+    def lookup_bytes(self, table: Pointer, indices: Value) -> Value:
+        return self._native("aarch64.neon.tbl1", indices, concatenate([table.load(16)] * 4), indices)
+
+    def lookup_floats(self, table: Pointer, indices: Value) -> Value:
+        quarters = table.view(np.uint8).load(64).split(4)
+        places = (indices * 0x04040404 + 0x03020100).view(np.uint8)
+        return self._by_register(lambda at: intrinsic("aarch64.neon.tbl4", at, *quarters, at), places).view(np.float32)
+
+
+class NeonDot(_ByteDots, Neon):
+    features = ("dotprod",)
+    signed_weights = True
+    dot_instruction = "aarch64.neon.sdot"
+
+
+INSTRUCTION_SETS = (Avx512Vnni, AvxVnni, Avx2, NeonDot, Neon, Portable)
+InstructionSet = Portable
+
+
+@functools.cache
+def host_instruction_sets() -> tuple[InstructionSet, ...]:
+    """Those that this processor runs, the fastest first."""
+    if platform.system() == "Darwin" and platform.machine() == "arm64":
+        # LLVM lists few features there, and every such processor has these.
+        present = set(NeonDot.features)
+    else:
+        present = {name for name, is_present in llvm.get_host_cpu_features().items() if is_present}
+    candidates = (kind() for kind in INSTRUCTION_SETS)
+    return tuple(isa for isa in candidates if isa.architecture in isa.architectures and present >= set(isa.features))

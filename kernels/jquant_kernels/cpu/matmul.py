@@ -1,0 +1,128 @@
+"""The product of activations and a packed matrix, or of tiles of activations and their experts."""
+
+import dataclasses
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jquant_kernels.bits import pad_to_multiple
+from jquant_kernels.cpu.codegen.ffi import Frame, Handler
+from jquant_kernels.cpu.codegen.flow import finish, loop, when
+from jquant_kernels.cpu.codegen.isa import LANES, Grid
+from jquant_kernels.cpu.codegen.pointers import CACHE_LINE, Pointer, Variable, stack
+from jquant_kernels.cpu.codegen.pool import parallel
+from jquant_kernels.cpu.codegen.values import Value, ceil_div, constant, maximum, minimum, multiply_add
+from jquant_kernels.cpu.codegen.vectors import load_some, store_some, zeros
+from jquant_kernels.cpu.layout import BLOCK, blocks_per_group
+from jquant_kernels.cpu.products import ROUNDED_BLOCK, Accumulate, FloatProducts, IntegerProducts, Rows
+from jquant_kernels.cpu.weights import Encoding, Weights, leaves
+from jquant_kernels.qarray import QArray
+
+# The activations that one task goes through again for each strip of panels stay in the second-level cache.
+_CHUNK_BYTES = 256 << 10
+# A task is a few microseconds long, so that threads finish together.
+_BLOCKS_PER_TASK = 128
+_PREFETCH_BYTES = 4096
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Matmul(Handler):
+    """Multiplies a band of `height` rows by a strip of `width` panels at a time.
+
+    Attributes:
+        inputs: "float" multiplies in float32, "rounded" rounds float rows to int8, and "int8" takes them so.
+        is_stack: whether the weight is a stack, from which each tile of rows names its expert.
+    """
+
+    encoding: Encoding
+    inputs: Literal["float", "rounded", "int8"]
+    height: int
+    width: int
+    has_bias: bool = False
+    is_stack: bool = False
+
+    def __call__(
+        self,
+        x: jax.Array,
+        weight: QArray,
+        x_scale: jax.Array | None = None,
+        bias: jax.Array | None = None,
+        experts: jax.Array | None = None,
+    ) -> jax.Array:
+        """Float32 `[tiles, M, N]` for `x` `[tiles, M, K]`."""
+        if self.inputs != "int8":
+            x, x_scale = x.astype(jnp.float32) if x_scale is None else x.astype(jnp.float32) * x_scale, None
+        x = pad_to_multiple(x, BLOCK)
+        tiles, count, columns = x.shape
+        results = [jax.ShapeDtypeStruct((tiles, count, weight.shape[-2]), jnp.float32)]
+        if self.inputs != "float":
+            scratch = (tiles * -(-count // self.height), columns // BLOCK, self.height, ROUNDED_BLOCK.itemsize)
+            results.append(jax.ShapeDtypeStruct(scratch, jnp.uint8))
+        operands = [*leaves(weight), x, x_scale, None if bias is None else bias.astype(jnp.float32), experts]
+        return self.call(operands, results, blocks_per_group=np.int64(blocks_per_group(weight)))
+
+    def emit(self, frame: Frame) -> None:
+        weights = Weights(frame, self.isa, self.encoding, is_stack=self.is_stack)
+        x_dtype = np.int8 if self.inputs == "int8" else np.float32
+        x, (tiles, count, columns) = frame.operand("x", x_dtype, None, None, weights.blocks * BLOCK)
+        out, (_, _, outputs) = frame.result("out", np.float32, tiles, count, None)
+        weights.require_shape(frame, outputs, columns)
+        x_scale = frame.operand("x_scale", np.float32, count * tiles, 1)[0] if self.inputs == "int8" else None
+        bias = frame.operand("bias", np.float32, outputs)[0] if self.has_bias else None
+        experts = frame.operand("experts", np.int32, tiles)[0] if self.is_stack else None
+        if experts is not None:
+            for tile in loop(0, tiles):
+                frame.require((experts + tile).load().astype(np.int64) < weights.experts, "no such expert")
+
+        rows = Rows(x, tiles, count, weights.blocks, self.height)
+        products = FloatProducts(rows) if self.inputs == "float" else IntegerProducts(frame, rows, x_scale, weights)
+        band_bytes = weights.blocks * (self.height * products.bytes_per_block)
+        chunks = ceil_div(rows.bands, maximum(_CHUNK_BYTES // band_bytes, 1))
+        bands_per_chunk = ceil_div(rows.bands, chunks)
+        panels_per_task = maximum(_BLOCKS_PER_TASK // (weights.blocks * bands_per_chunk * self.width), 1) * self.width
+        tasks_per_chunk = ceil_div(weights.panels, panels_per_task)
+
+        @parallel(tiles * chunks * tasks_per_chunk)
+        def _(task: Value) -> None:
+            tile, chunk = divmod(task // tasks_per_chunk, chunks)
+            expert = constant(0) if experts is None else (experts + tile).load().astype(np.int64)
+            with when(expert < 0):
+                finish()
+            first = task % tasks_per_chunk * panels_per_task
+            for strip in loop(first, minimum(first + panels_per_task, weights.panels), self.width):
+                panels = [expert * weights.panels + minimum(strip + at, weights.panels - 1) for at in range(self.width)]
+                for band in loop(chunk * bands_per_chunk, minimum((chunk + 1) * bands_per_chunk, rows.bands)):
+                    totals = _spill(self._multiply(weights, panels, products.band(tile, band)))
+                    for row in loop(0, minimum(self.height, count - band * self.height)):
+                        target = out + rows.number(tile, band, row) * outputs
+                        for at in range(self.width):
+                            column = (strip + at) * LANES
+                            addend = zeros() if bias is None else load_some(bias + column, outputs - column)
+                            total = (totals + (row * self.width + at) * LANES).load(LANES)
+                            store_some(target + column, multiply_add(total, products.factor, addend), outputs - column)
+
+    def _multiply(self, weights: Weights, panels: list[Value], accumulate: Accumulate) -> Grid:
+        # One row streams through the weights at the speed of memory. More rows take long enough to fetch the next strip.
+        is_streaming = self.height * self.width == 1
+        blocks_ahead = constant(_PREFETCH_BYTES // (CACHE_LINE * self.encoding.format.bits))
+        blocks_ahead = blocks_ahead if is_streaming else weights.blocks * self.width
+        groups_ahead = ceil_div(blocks_ahead, weights.blocks_per_group) + 2
+        totals = [[Variable(zeros()) for _ in panels] for _ in range(self.height)]
+        for index, blocks in weights.walk(panels):
+            for block in blocks:
+                block.prefetch(blocks_ahead, groups_ahead, 1 if is_streaming else 2)
+            updated = accumulate(index, blocks, [[total.value for total in row] for row in totals])
+            for row, at in np.ndindex(self.height, self.width):
+                totals[row][at].value = updated[row][at]
+        return [[total.value for total in row] for row in totals]
+
+
+def _spill(grid: Grid) -> Pointer:
+    """Puts vectors on the stack, where a loop can index them."""
+    vectors = [vector for row in grid for vector in row]
+    room = stack(np.float32, len(vectors) * LANES)
+    for at, vector in enumerate(vectors):
+        (room + at * LANES).store(vector)
+    return room

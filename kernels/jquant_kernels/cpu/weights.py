@@ -1,0 +1,151 @@
+"""How generated code reads the CPU layout, for every format."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jquant_kernels.backend import Declined
+from jquant_kernels.cpu.codegen.ffi import Frame
+from jquant_kernels.cpu.codegen.flow import loop
+from jquant_kernels.cpu.codegen.isa import LANES, InstructionSet
+from jquant_kernels.cpu.codegen.pointers import Pointer, Variable
+from jquant_kernels.cpu.codegen.values import Value, ceil_div, constant, multiply_add, where
+from jquant_kernels.cpu.codegen.vectors import FLOAT_DTYPES, decode_float, widen
+from jquant_kernels.cpu.layout import BLOCK, plane_widths, step_columns
+from jquant_kernels.qarray import TABLE_SIZE, QArray, QFormat
+
+_EVERY_BYTE = 0x01010101
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Encoding:
+    """What machine code depends on: the format without its group size, and the dtypes of the leaves."""
+
+    format: QFormat
+    scale_dtype: np.dtype
+    zero_dtype: np.dtype | None
+
+    @classmethod
+    def of(cls, weight: QArray) -> "Encoding":
+        zero_dtype = None
+        if weight.format.zero:
+            is_shift = weight.format.zero == "shift" and weight.zero is not None
+            zero_dtype = np.dtype(weight.zero.dtype if is_shift else np.uint8)  # type: ignore[union-attr]
+        if weight.scale.dtype not in FLOAT_DTYPES or zero_dtype not in (None, np.uint8, *FLOAT_DTYPES):
+            raise Declined("CPU kernels take scales and shifts in float32, float16 or bfloat16")
+        format = dataclasses.replace(weight.format, group_size=None)
+        return cls(format=format, scale_dtype=np.dtype(weight.scale.dtype), zero_dtype=zero_dtype)
+
+    def __str__(self) -> str:
+        parts = (self.format.kind, self.format.bits, self.scale_dtype, self.format.zero, self.zero_dtype)
+        return "/".join(str(part) for part in parts if part is not None)
+
+    @property
+    def midpoint(self) -> int:
+        """What integer codes lose before they are scaled, in a format without zeros."""
+        return 0 if self.format.zero else 1 << self.format.bits - 1
+
+
+def leaves(weight: QArray) -> list[jax.Array | None]:
+    """The operands that `Weights` reads. Its attribute is `blocks_per_group`."""
+    return [weight.codes, weight.scale, weight.zero, weight.table]
+
+
+class Weights:
+    """The leaves of a packed matrix or stack among a call's operands. Panels are numbered through the whole stack."""
+
+    def __init__(self, frame: Frame, isa: InstructionSet, encoding: Encoding, *, is_stack: bool = False) -> None:
+        self.isa, self.encoding, self.format = isa, encoding, encoding.format
+        self.blocks_per_group = frame.attribute("blocks_per_group", np.int64)
+        self.codes, shape = frame.operand("codes", np.uint32, *[None] * (2 + is_stack), self.format.bits, LANES)
+        self.experts, self.panels, self.blocks = shape[0] if is_stack else constant(1), shape[-4], shape[-3]
+        is_within_row = (self.blocks_per_group > 0) & (self.blocks_per_group <= self.blocks)
+        frame.require(is_within_row, "the group size does not fit `codes`")
+        self.groups = ceil_div(self.blocks, self.blocks_per_group)
+        per_group = (*shape[:-3], self.groups, LANES)
+        self.scale = frame.operand("scale", encoding.scale_dtype, *per_group)[0]
+        self.zero = None if encoding.zero_dtype is None else frame.operand("zero", encoding.zero_dtype, *per_group)[0]
+        self.table = frame.operand("table", np.float32, TABLE_SIZE)[0] if self.format.kind == "table" else None
+
+    def require_shape(self, frame: Frame, rows: Value, columns: Value) -> None:
+        fits = ceil_div(rows, LANES).equals(self.panels) & ceil_div(columns, BLOCK).equals(self.blocks)
+        frame.require(fits, "`codes` does not fit the shape of the weight")
+
+    def walk(self, panels: Sequence[Value], lane: Value | None = None) -> Iterator[tuple[Value, list["Block"]]]:
+        """Loops along the panels, giving each block's number and its part of each panel."""
+        words_per_block = self.format.bits * LANES
+        starts = [(self.codes + panel * self.blocks * words_per_block, panel * self.groups * LANES) for panel in panels]
+        group, group_end = Variable(0), Variable(self.blocks_per_group)
+        for index in loop(0, self.blocks):
+            yield index, [Block(self, words + index * words_per_block, at + group.value, lane) for words, at in starts]
+            is_last = group_end.value.equals(index + 1)
+            group.value += where(is_last, LANES, 0)
+            group_end.value += where(is_last, self.blocks_per_group, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """32 columns of a panel. Each lane is a row, unless `lane` picks one row for all of them.
+
+    Attributes:
+        group: where the block's scales and zeros lie.
+    """
+
+    weights: Weights
+    words: Pointer
+    group: Value
+    lane: Value | None
+
+    def codes(self, step: int) -> Value:
+        """The four codes of a step, each in a byte of its own."""
+        codes, bits_below = constant(0, np.uint32), 0
+        for width in plane_widths(self.weights.format.bits):
+            word, field = divmod(step, 8 // width)
+            words = self._load(self.words + (bits_below + word) * LANES)
+            codes |= (words >> field * width & ((1 << width) - 1) * _EVERY_BYTE) << bits_below
+            bits_below += width
+        return codes
+
+    def scale(self) -> Value:
+        return widen(self.weights.isa, self._load(self.weights.scale + self.group))
+
+    def zero(self) -> Value:
+        assert self.weights.zero is not None
+        return widen(self.weights.isa, self._load(self.weights.zero + self.group))
+
+    def columns(self) -> Iterator[tuple[int, Value]]:
+        """Each column's number and float32 values. Multiplied by `factor`, they are the weights."""
+        weights, format = self.weights, self.weights.format
+        zero = self.zero() if format.zero else constant(weights.encoding.midpoint, np.float32)
+        scale = self.scale()
+        for step, columns in enumerate(step_columns(format.bits).tolist()):
+            for byte, column in enumerate(columns):
+                code = self.codes(step) >> 8 * byte & 0xFF
+                if weights.table is not None:
+                    yield column, weights.isa.lookup_floats(weights.table, code)
+                elif format.kind != "int":
+                    yield column, decode_float(code, jnp.dtype(format.kind))
+                elif format.zero == "shift":
+                    yield column, multiply_add(code.view(np.int32).astype(np.float32), scale, 0 - zero)
+                else:
+                    # In the low bits of 2 ** 23 a code is already a float, which saves converting it.
+                    base = constant(2**23, np.float32)
+                    yield column, (code | base.view(np.uint32)).view(np.float32) - (base + zero)
+
+    def factor(self) -> Value:
+        return constant(1, np.float32, LANES) if self.weights.format.zero == "shift" else self.scale()
+
+    def prefetch(self, blocks_ahead: Value, groups_ahead: Value, level: Literal[1, 2]) -> None:
+        bits = self.weights.format.bits
+        for word in range(bits):
+            (self.words + blocks_ahead * (bits * LANES) + word * LANES).prefetch(level)
+        for leaf in (self.weights.scale, self.weights.zero):
+            if leaf is not None:
+                (leaf + groups_ahead * LANES + self.group).prefetch(level)
+
+    def _load(self, source: Pointer) -> Value:
+        return source.load(LANES) if self.lane is None else (source + self.lane).load().splat(LANES)
