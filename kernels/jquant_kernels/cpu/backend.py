@@ -1,7 +1,8 @@
 """Picks the kernel and its variant for each call."""
 
+import functools
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +10,26 @@ import numpy as np
 
 from jquant_kernels.backend import Backend, Declined, Kernel
 from jquant_kernels.cpu import layout
-from jquant_kernels.cpu.codegen.isa import InstructionSet, host_instruction_sets
+from jquant_kernels.cpu.attention.append import Append
+from jquant_kernels.cpu.attention.problem import Attention
+from jquant_kernels.cpu.attention.spans import SpanAttention
+from jquant_kernels.cpu.attention.tiled import TiledAttention
+from jquant_kernels.cpu.codegen.isa import LANES, InstructionSet, host_instruction_sets
 from jquant_kernels.cpu.codegen.vectors import FLOAT_DTYPES
+from jquant_kernels.cpu.float_matmul import FloatMatmul, RowDots, WidenedTiles
 from jquant_kernels.cpu.lookup import Lookup
 from jquant_kernels.cpu.matmul import Matmul
 from jquant_kernels.cpu.memory import Allocator
 from jquant_kernels.cpu.weights import Encoding
+from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 from jquant_kernels.qarray import QArray
 
 _ALLOCATOR = Allocator()
+_CACHE_DTYPES = (*FLOAT_DTYPES, np.dtype(np.int8))
+_MOST_FLOAT32_ROWS = 64
+_MOST_SPAN_QUERIES = 8
+# Attention keeps its tiles on the stack, of which a thread may have only 512 KiB.
+_LARGEST_HEAD = 512
 
 
 class CpuBackend(Backend):
@@ -56,6 +68,63 @@ class CpuBackend(Backend):
         handler = Lookup(isa=self.isa, encoding=Encoding.of(table))
         return [Kernel(handler.name, lambda table, ids: handler(table, ids).astype(dtype))]
 
+    def float_matmul(self, x: jax.Array, weight: jax.Array, transposed: bool) -> Sequence[Kernel]:
+        _require_float(x.dtype, weight.dtype)
+        if x.dtype not in (jnp.float32, weight.dtype):
+            raise Declined("the weight must first be rounded to the dtype of the input")
+        if weight.size == 0 or (weight.dtype == jnp.float32 and len(x) > _MOST_FLOAT32_ROWS):
+            raise Declined("XLA multiplies many rows by a float32 matrix well")
+        (most_rows, width), dtype = self.isa.float_tile, np.dtype(weight.dtype)
+        height = min(len(x), most_rows)
+        handler: FloatMatmul
+        if transposed and len(x) <= most_rows:
+            handler = RowDots(isa=self.isa, dtype=dtype, height=height, width=most_rows * width // max(height, width))
+        else:
+            is_streaming = len(x) <= most_rows
+            handler = WidenedTiles(
+                isa=self.isa,
+                dtype=dtype,
+                height=height,
+                width=width,
+                transposed=transposed,
+                depth=16 if is_streaming else 128,
+                outputs_per_task=512 if is_streaming else width * LANES,
+            )
+        outputs = weight.shape[0 if transposed else 1]
+        return [Kernel(handler.name, lambda x, weight: handler(x, weight, outputs).astype(x.dtype))]
+
+    def append(self, buffer: jax.Array, new: jax.Array) -> Sequence[Kernel]:
+        if buffer.dtype not in _CACHE_DTYPES or 0 in (buffer.size, new.size):
+            raise Declined("the CPU kernel writes to float32, float16, bfloat16 and int8 caches that are not empty")
+        handler = Append(isa=self.isa, dtype=np.dtype(buffer.dtype))
+        return [Kernel(handler.name, handler)]
+
+    def attention(
+        self, queries: jax.Array, cache: KeyValues, options: AttentionOptions, bias: jax.Array | None
+    ) -> Sequence[Kernel]:
+        _require_float(queries.dtype)
+        _, count, heads, head_dim = queries.shape
+        dtype, is_scaled = np.dtype(cache.keys.dtype), [cache.key_scale is not None, cache.value_scale is not None]
+        if dtype not in _CACHE_DTYPES or cache.values.dtype != dtype or is_scaled != [dtype == np.int8] * 2:
+            raise Declined("CPU attention reads float32, float16, bfloat16 and scaled int8 caches")
+        if head_dim > _LARGEST_HEAD or 0 in (queries.size, cache.keys.size):
+            raise Declined(f"CPU attention takes heads of 1 to {_LARGEST_HEAD} features, and no empty operand")
+        shared: dict[str, Any] = {
+            "isa": self.isa,
+            "head_dim": head_dim,
+            "cache_dtype": dtype,
+            "has_bias": bias is not None,
+            "has_soft_cap": options.soft_cap is not None,
+        }
+        queries_per_head = count * heads // cache.keys.shape[1]
+        handler: Attention
+        if queries_per_head <= _MOST_SPAN_QUERIES:
+            handler = SpanAttention(queries=queries_per_head, **shared)
+        else:
+            widest = self.isa.float_tile[1] if head_dim <= _LARGEST_HEAD // 2 else 1
+            handler = TiledAttention(width=min(widest, _power_of_two(-(-queries_per_head // LANES))), **shared)
+        return [Kernel(handler.name, functools.partial(handler, options=options))]
+
     def _matmul(self, x: jax.Array, weight: QArray, may_round: bool, *, has_bias: bool) -> Matmul:
         inputs: Literal["float", "rounded", "int8"] = "float"
         if x.dtype == jnp.int8 and weight.format.kind == "int":
@@ -63,7 +132,7 @@ class CpuBackend(Backend):
         elif may_round and weight.format.kind in ("int", "table"):
             inputs = "rounded"
         most_rows, width = self.isa.tile
-        height = min(most_rows, 1 << (x.shape[-2] - 1).bit_length())
+        height = min(most_rows, _power_of_two(x.shape[-2]))
         return Matmul(
             isa=self.isa,
             encoding=Encoding.of(weight),
@@ -73,6 +142,11 @@ class CpuBackend(Backend):
             has_bias=has_bias,
             is_stack=weight.ndim == 3,
         )
+
+
+def _power_of_two(count: int) -> int:
+    """Rounds up, so that few variants are compiled."""
+    return 1 << (count - 1).bit_length()
 
 
 def _require_float(*dtypes: np.dtype) -> None:

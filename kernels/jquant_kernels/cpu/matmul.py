@@ -10,9 +10,10 @@ import numpy as np
 from jquant_kernels.bits import pad_to_multiple
 from jquant_kernels.cpu.codegen.ffi import Frame, Handler
 from jquant_kernels.cpu.codegen.flow import finish, loop, when
-from jquant_kernels.cpu.codegen.isa import LANES, Grid
-from jquant_kernels.cpu.codegen.pointers import CACHE_LINE, Pointer, Variable, stack
+from jquant_kernels.cpu.codegen.isa import LANES
+from jquant_kernels.cpu.codegen.pointers import CACHE_LINE
 from jquant_kernels.cpu.codegen.pool import parallel
+from jquant_kernels.cpu.codegen.tiles import Sums
 from jquant_kernels.cpu.codegen.values import Value, ceil_div, constant, maximum, minimum, multiply_add
 from jquant_kernels.cpu.codegen.vectors import load_some, store_some, zeros
 from jquant_kernels.cpu.layout import BLOCK, blocks_per_group
@@ -94,7 +95,7 @@ class Matmul(Handler):
             for strip in loop(first, minimum(first + panels_per_task, weights.panels), self.width):
                 panels = [expert * weights.panels + minimum(strip + at, weights.panels - 1) for at in range(self.width)]
                 for band in loop(chunk * bands_per_chunk, minimum((chunk + 1) * bands_per_chunk, rows.bands)):
-                    totals = _spill(self._multiply(weights, panels, products.band(tile, band)))
+                    totals = self._multiply(weights, panels, products.band(tile, band)).spill()
                     for row in loop(0, minimum(self.height, count - band * self.height)):
                         target = out + rows.number(tile, band, row) * outputs
                         for at in range(self.width):
@@ -103,26 +104,15 @@ class Matmul(Handler):
                             total = (totals + (row * self.width + at) * LANES).load(LANES)
                             store_some(target + column, multiply_add(total, products.factor, addend), outputs - column)
 
-    def _multiply(self, weights: Weights, panels: list[Value], accumulate: Accumulate) -> Grid:
+    def _multiply(self, weights: Weights, panels: list[Value], accumulate: Accumulate) -> Sums:
         # One row streams through the weights at the speed of memory. More rows take long enough to fetch the next strip.
         is_streaming = self.height * self.width == 1
         blocks_ahead = constant(_PREFETCH_BYTES // (CACHE_LINE * self.encoding.format.bits))
         blocks_ahead = blocks_ahead if is_streaming else weights.blocks * self.width
         groups_ahead = ceil_div(blocks_ahead, weights.blocks_per_group) + 2
-        totals = [[Variable(zeros()) for _ in panels] for _ in range(self.height)]
+        totals = Sums(self.height, self.width)
         for index, blocks in weights.walk(panels):
             for block in blocks:
                 block.prefetch(blocks_ahead, groups_ahead, 1 if is_streaming else 2)
-            updated = accumulate(index, blocks, [[total.value for total in row] for row in totals])
-            for row, at in np.ndindex(self.height, self.width):
-                totals[row][at].value = updated[row][at]
-        return [[total.value for total in row] for row in totals]
-
-
-def _spill(grid: Grid) -> Pointer:
-    """Puts vectors on the stack, where a loop can index them."""
-    vectors = [vector for row in grid for vector in row]
-    room = stack(np.float32, len(vectors) * LANES)
-    for at, vector in enumerate(vectors):
-        (room + at * LANES).store(vector)
-    return room
+            totals.values = accumulate(index, blocks, totals.values)
+        return totals

@@ -30,7 +30,8 @@ class Portable:
         triple: LLVM's name for the architecture and operating system.
         features: what the processor must have, in LLVM's words.
         pieces: how many registers hold one vector.
-        tile: the most rows and vectors of sums that a matmul keeps at once.
+        tile: the most rows and vectors of sums that a quantized matmul keeps at once.
+        float_tile: the same for products of floats.
         signed_weights: whether `dot_products` reads weight bytes as signed.
         converts_halves: whether the processor widens float16.
     """
@@ -41,6 +42,7 @@ class Portable:
     features: ClassVar[tuple[str, ...]] = ()
     pieces: ClassVar[int] = 4
     tile: ClassVar[tuple[int, int]] = (2, 1)
+    float_tile: ClassVar[tuple[int, int]] = (4, 1)
     signed_weights: ClassVar[bool] = False
     converts_halves: ClassVar[bool] = False
 
@@ -147,6 +149,7 @@ class Avx512Vnni(_ByteDots, Avx2):
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
     pieces = 1
     tile = (8, 2)
+    float_tile = (4, 4)
     dot_instruction = "x86.avx512.vpdpbusd.512"
 
     def lookup_bytes(self, table: Pointer, indices: Value) -> Value:

@@ -1,7 +1,6 @@
 """Float32 vectors: reading them from narrower types, their ragged ends, and their functions."""
 
 import math
-from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np

@@ -1,0 +1,1 @@
+"""Attention over the filled slots of a cache, and writing to it."""

@@ -1,0 +1,153 @@
+"""Attention for many queries, as in a prefill. Each lane is a query, so the softmax never looks across a vector."""
+
+import dataclasses
+
+import numpy as np
+
+from jquant_kernels.cpu.attention.problem import Attention, CacheBuffer, Problem, lowest_scores, normalizer
+from jquant_kernels.cpu.codegen.ffi import Frame
+from jquant_kernels.cpu.codegen.flow import loop
+from jquant_kernels.cpu.codegen.isa import LANES
+from jquant_kernels.cpu.codegen.pointers import Variable, stack
+from jquant_kernels.cpu.codegen.pool import parallel
+from jquant_kernels.cpu.codegen.tiles import Sums, load_vectors, store_vectors, transpose_into
+from jquant_kernels.cpu.codegen.values import Value, ceil_div, maximum, minimum, multiply_add
+from jquant_kernels.cpu.codegen.vectors import exp, load_some, zeros
+
+# Slots that are widened and scored at a time.
+_SLOTS = 64
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TiledAttention(Attention):
+    """One task takes `width` vectors of one key head's queries through the cache, with a running softmax."""
+
+    width: int
+
+    def emit(self, frame: Frame) -> None:
+        problem = Problem(frame, self)
+        tiles = ceil_div(problem.queries_per_head, self.width * LANES)
+
+        @parallel(problem.batch * problem.kv_heads * tiles)
+        def _(task: Value) -> None:
+            key_head, tile = divmod(task, tiles)
+            _Tile(problem, self.width, key_head, tile * (self.width * LANES)).attend()
+
+
+class _Tile:
+    """In every array but `rows`, the last axis is the queries."""
+
+    def __init__(self, problem: Problem, width: int, key_head: Value, first_query: Value) -> None:
+        self.problem, self.width, self.key_head, self.first_query = problem, width, key_head, first_query
+        self.head_dim, self.height = problem.kernel.head_dim, problem.kernel.isa.float_tile[0]
+        self.size, self.padded_dim = width * LANES, problem.kernel.vectors * LANES
+        self.queries, self.mixed = (stack(np.float32, self.padded_dim * self.size) for _ in range(2))
+        self.weights, self.bias = (stack(np.float32, _SLOTS * self.size) for _ in range(2))
+        self.firsts, self.ends = (stack(np.int32, self.size) for _ in range(2))
+        self.largest, self.total, self.decay = (stack(np.float32, self.size) for _ in range(3))
+        self.rows = stack(np.float32, _SLOTS * self.padded_dim)
+        # Where each query, and its row of the bias, lies in the operand.
+        self.sources, self.bias_rows = (stack(np.int64, self.size) for _ in range(2))
+
+    def attend(self) -> None:
+        self._read_queries()
+        end = (self.ends + (self.size - 1)).load().astype(np.int64)
+        for first in loop(self.firsts.load().astype(np.int64), end, _SLOTS):
+            count = minimum(_SLOTS, end - first)
+            self._widen(self.problem.keys, first, count)
+            self._multiply_keys(count)
+            for lane in loop(0, self.size, LANES):
+                self._exponentiate(lane, first, count)
+            self._widen(self.problem.values, first, count)
+            self._mix_values(count)
+        self._write_results()
+
+    def _read_queries(self) -> None:
+        for number in loop(0, self.size):
+            query = self.problem.query(self.key_head, self.first_query + number)
+            (self.firsts + number).store(query.first.astype(np.int32))
+            (self.ends + number).store(query.end.astype(np.int32))
+            (self.sources + number).store(query.source.address)
+            if query.bias is not None:
+                (self.bias_rows + number).store(query.bias.address)
+        for lane in loop(0, self.size, LANES):
+            for start in loop(0, self.head_dim, LANES):
+
+                def read(row: Value, lane: Value = lane, start: Value = start) -> Value:
+                    source = (self.sources + lane + row).follow(np.float32) + start
+                    return load_some(source, self.head_dim - start) * self.problem.scale
+
+                transpose_into(self.queries + start * self.size + lane, self.size, read)
+        self.mixed.clear(self.padded_dim * self.size)
+        self.rows.clear(_SLOTS * self.padded_dim)
+        store_vectors(self.largest, [lowest_scores()] * self.width)
+        store_vectors(self.total, [zeros()] * self.width)
+
+    def _widen(self, buffer: CacheBuffer, first: Value, count: Value) -> None:
+        for index in loop(0, count):
+            slot = self.key_head * self.problem.capacity + first + index
+            buffer.prefetch(slot + _SLOTS)
+            store_vectors(self.rows + index * self.padded_dim, buffer.read(slot))
+
+    def _multiply_keys(self, count: Value) -> None:
+        for start in loop(0, count, self.height):
+            sums = Sums(self.height, self.width)
+            for at in loop(0, self.head_dim):
+                left = ((self.rows + (start + row) * self.padded_dim + at).load() for row in range(self.height))
+                sums.add_products(left, load_vectors(self.queries + at * self.size, self.width))
+            for row, products in enumerate(sums.values):
+                store_vectors(self.weights + (start + row) * self.size, products)
+
+    def _exponentiate(self, lane: Value, first: Value, count: Value) -> None:
+        """Turns the products of one vector of queries into weights, in place."""
+        has_bias = self.problem.bias is not None
+        if has_bias:
+            for start in loop(0, count, LANES):
+
+                def read(row: Value, start: Value = start) -> Value:
+                    return load_some((self.bias_rows + lane + row).follow(np.float32) + first + start, count - start)
+
+                transpose_into(self.bias + start * LANES, LANES, read)
+
+        firsts, ends, old_largest = ((array + lane).load(LANES) for array in (self.firsts, self.ends, self.largest))
+        largest, total = Variable(old_largest), Variable(zeros())
+        for index in loop(0, count):
+            slot, weights = (first + index).astype(np.int32), self.weights + index * self.size + lane
+            bias = (self.bias + index * LANES).load(LANES) if has_bias else None
+            scores = self.problem.score(weights.load(LANES), bias, (firsts <= slot) & (ends > slot))
+            weights.store(scores)
+            largest.value = maximum(scores, largest.value)
+        for index in loop(0, count):
+            weights = self.weights + index * self.size + lane
+            powers = exp(weights.load(LANES) - largest.value)
+            weights.store(powers)
+            total.value += powers
+        decay = exp(old_largest - largest.value)
+        (self.decay + lane).store(decay)
+        (self.largest + lane).store(largest.value)
+        (self.total + lane).store(multiply_add((self.total + lane).load(LANES), decay, total.value))
+
+    def _mix_values(self, count: Value) -> None:
+        for start in loop(0, self.head_dim, self.height):
+            sums = Sums(self.height, self.width)
+            for index in loop(0, count):
+                left = ((self.rows + index * self.padded_dim + start + row).load() for row in range(self.height))
+                sums.add_products(left, load_vectors(self.weights + index * self.size, self.width))
+            for row, added in enumerate(sums.values):
+                mixed = self.mixed + (start + row) * self.size
+                old, decay = load_vectors(mixed, self.width), load_vectors(self.decay, self.width)
+                store_vectors(mixed, map(multiply_add, old, decay, added))
+
+    def _write_results(self) -> None:
+        count = minimum(self.size, self.problem.queries_per_head - self.first_query)
+        for lane in loop(0, count, LANES):
+            factor = normalizer((self.total + lane).load(LANES))
+            for start in loop(0, self.head_dim, LANES):
+
+                def read(row: Value, lane: Value = lane, start: Value = start, factor: Value = factor) -> Value:
+                    return (self.mixed + (start + row) * self.size + lane).load(LANES) * factor
+
+                transpose_into(self.rows + start, self.padded_dim, read)
+            for row in loop(0, minimum(LANES, count - lane)):
+                target = self.problem.query(self.key_head, self.first_query + lane + row).target
+                target.copy_from(self.rows + row * self.padded_dim, self.head_dim)

@@ -1,0 +1,75 @@
+"""The float32 building blocks that plain matmuls and attention share."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from jquant_kernels.cpu.codegen.flow import loop
+from jquant_kernels.cpu.codegen.isa import LANES, Grid
+from jquant_kernels.cpu.codegen.pointers import Pointer, Variable, stack
+from jquant_kernels.cpu.codegen.values import Value, multiply_add
+from jquant_kernels.cpu.codegen.vectors import zeros
+
+
+class Sums:
+    """A grid of vectors that a loop adds to, starting from zero."""
+
+    def __init__(self, height: int, width: int) -> None:
+        self._grid = [[Variable(zeros()) for _ in range(width)] for _ in range(height)]
+
+    @property
+    def values(self) -> Grid:
+        return [[cell.value for cell in row] for row in self._grid]
+
+    @values.setter
+    def values(self, grid: Grid) -> None:
+        for cells, row in zip(self._grid, grid, strict=True):
+            for cell, value in zip(cells, row, strict=True):
+                cell.value = value
+
+    def add_products(self, left: Iterable[Value], right: Sequence[Value]) -> None:
+        """Adds `left[row] * right[column]` to each cell."""
+        for cells, factor in zip(self._grid, left, strict=True):
+            for cell, other in zip(cells, right, strict=True):
+                cell.value = multiply_add(factor, other, cell.value)
+
+    def spill(self) -> Pointer:
+        """Puts the vectors on the stack, where a loop can index them."""
+        vectors = [vector for row in self.values for vector in row]
+        room = stack(np.float32, len(vectors) * LANES)
+        store_vectors(room, vectors)
+        return room
+
+
+def load_vectors(source: Pointer, count: int) -> list[Value]:
+    return [(source + at * LANES).load(LANES) for at in range(count)]
+
+
+def store_vectors(target: Pointer, vectors: Iterable[Value], stride: int = LANES) -> None:
+    for at, vector in enumerate(vectors):
+        (target + at * stride).store(vector)
+
+
+def transpose_into(target: Pointer, stride: int, read_row: Callable[[Value], Value]) -> None:
+    """Writes the columns of a square of `LANES` rows, `stride` elements apart."""
+    square = stack(np.float32, LANES * LANES)
+    for row in loop(0, LANES):
+        (square + row * LANES).store(read_row(row))
+    rows, half = load_vectors(square, LANES), LANES // 2
+    zipped = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+    for _ in range(half.bit_length()):
+        rows = [part for at in range(half) for part in rows[at].shuffle(zipped, rows[at + half]).split(2)]
+    store_vectors(target, rows, stride)
+
+
+def sum_each(vectors: Sequence[Value]) -> Value:
+    """One vector with the sum of each of `LANES` vectors."""
+    distance = 1
+    while len(vectors) > 1:
+        # Lanes that have this bit set go on with the second vector of each pair, and the others with the first.
+        own = [lane + LANES * bool(lane & distance) for lane in range(LANES)]
+        partner = [lane ^ distance for lane in own]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [first.shuffle(own, second) + first.shuffle(partner, second) for first, second in pairs]
+        distance *= 2
+    return vectors[0]
