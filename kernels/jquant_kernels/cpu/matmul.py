@@ -105,7 +105,7 @@ class Matmul(Handler):
                             store_some(target + column, multiply_add(total, products.factor, addend), outputs - column)
 
     def _multiply(self, weights: Weights, panels: list[Value], accumulate: Accumulate) -> Sums:
-        # One row streams through the weights at the speed of memory. More rows take long enough to fetch the next strip.
+        # One row keeps pace with memory. More rows take long enough to fetch the whole next strip.
         is_streaming = self.height * self.width == 1
         blocks_ahead = constant(_PREFETCH_BYTES // (CACHE_LINE * self.encoding.format.bits))
         blocks_ahead = blocks_ahead if is_streaming else weights.blocks * self.width

@@ -57,7 +57,7 @@ def function(module: Module, name: str, arity: int) -> Iterator[list[Value]]:
 
 
 def closure(body: Callable[[Value], None]) -> tuple[Pointer, Pointer]:
-    """Makes a function `(captured, index)` of `body`, which may read this function's values. Gives it and `captured`."""
+    """Gives `body` as a function `(captured, index)`, and `captured`. It may read the current function's values."""
     parent = current()
     name = parent.module.fresh("@task")
     with parent.module.define(f"internal i64 {name}(ptr {CAPTURED}, i64 %index)", parent) as task:

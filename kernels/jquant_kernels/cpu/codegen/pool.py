@@ -2,8 +2,8 @@
 
 A job is a number of tasks. Each thread gets a run of neighbouring ones, so that it reads one stream of memory, and
 takes them from the front; a thread that runs out takes others' from the back. The caller is one of the threads and can
-finish the job alone, so it only ever waits for tasks that have begun. One job uses the pool at a time, and a caller that
-finds it busy works alone.
+finish the job alone, so it only ever waits for tasks that have begun. One job uses the pool at a time, and a caller
+that finds it busy works alone.
 """
 
 import ctypes

@@ -1,0 +1,79 @@
+"""Checks that the CPU tests share. Sizes are ragged on purpose."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jquant_kernels import QFormat, reference
+from jquant_kernels.samples import random_weight
+from tests.kernels import checks
+
+INT8 = QFormat(bits=8, group_size=32)
+TABLE = QFormat(bits=4, kind="table", group_size=32)
+WHOLE_TABLE = np.array([-127, -100, -80, -61, -45, -30, -17, -5, 4, 15, 28, 43, 60, 79, 101, 127], np.float32)
+
+
+def check_float_matmul(backend, rows, shape, dtype, transposed):
+    x, weight = checks.normal((rows, shape[1])), checks.normal(shape if transposed else shape[::-1], dtype, seed=2)
+    expected = np.asarray(x, np.float64) @ np.asarray(weight.T if transposed else weight, np.float64)
+    checks.assert_kernels_agree(backend.float_matmul(x, weight, transposed), (x, weight), expected, jnp.float32)
+
+
+def check_append(backend, dtype):
+    buffer, new = checks.normal((5, 2, 9, 20), dtype), 30 * checks.normal((5, 3, 2, 20), seed=2)
+    new = new.at[0, 0, 0, 0].set(100 if dtype == jnp.int8 else 1e6)
+    starts = jnp.array([0, 7, -2, 2**31 - 4, -(2**31)], jnp.int32)
+    actual = jax.jit(backend.append(buffer, new)[0].run)(buffer, new, starts)
+    np.testing.assert_array_equal(actual, jax.jit(reference.append)(buffer, new, starts), strict=True)
+
+
+def check_exact_rounded_matmul(backend, rows, format):
+    """Rounding loses nothing if each block of whole numbers reaches 127, so the integer path must be exact."""
+    weight = random_weight((37, 96), format)
+    if format.kind == "table":
+        weight = dataclasses.replace(weight, table=WHOLE_TABLE)
+    x = np.random.default_rng(0).integers(-127, 128, (rows, 96)).astype(np.float32)
+    x[:, ::32] = 127
+    expected = x.astype(np.float64) @ np.asarray(jax.jit(reference.dequantize)(weight), np.float64).T
+    weight = checks.packed(backend, weight)
+    kernels = backend.matmul(x, weight, np.dtype(np.float32), True)
+    checks.assert_kernels_agree(kernels, (x, weight, None, None), expected, jnp.float32)
+
+
+def check_extreme_bytes(backend):
+    """The largest products, which saturate a sum of two in 16 bits."""
+    codes = np.repeat(np.array([[255], [0]], np.uint8), 64, axis=1)
+    weight = dataclasses.replace(random_weight((2, 64), INT8), codes=codes, scale=np.ones((2, 2), np.float16))
+    x, weight = np.repeat(np.array([[-128], [127]], np.int8), 64, axis=1), checks.packed(backend, weight)
+    run = backend.matmul(x, weight, np.dtype(np.float32), False)[0].run
+    actual = jax.jit(run)(x, weight, np.ones((2, 1), np.float32), None)
+    np.testing.assert_array_equal(actual, 64 * np.outer([-128, 127], [127, -128]))
+
+
+def check_what_instruction_sets_differ_in(backend):
+    check_extreme_bytes(backend)
+    check_exact_rounded_matmul(backend, 5, TABLE)
+    check_exact_rounded_matmul(backend, 1, QFormat(bits=3, group_size=32, zero="point"))
+    checks.check_matmul(backend, 1, (37, 70), TABLE, jnp.float32, bias=True)
+
+
+def check_each_kernel(backend):
+    checks.check_matmul(backend, 11, (37, 70), INT8, jnp.float32, bias=True, may_round=True)
+    checks.check_tiled_matmul(backend, 3, (3, 21, 70), QFormat(bits=4, group_size=64, zero="point"), jnp.float32)
+    checks.check_lookup(backend, 5, (37, 70), TABLE, jnp.float32)
+    check_float_matmul(backend, 3, (37, 70), jnp.float16, True)
+    check_float_matmul(backend, 3, (37, 70), jnp.bfloat16, False)
+    check_float_matmul(backend, 9, (37, 150), jnp.bfloat16, True)
+    check_append(backend, jnp.float16)
+    for count, cache_dtype in ((1, jnp.float16), (7, jnp.int8)):
+        options = {"count": count, "bias": True, "soft_cap": 5.0}
+        checks.check_attention(backend, [9, 300], 299, 6, 2, 22, jnp.float32, cache_dtype, **options)
+
+
+def check_format(backend, format):
+    for rows in (1, 11):
+        checks.check_matmul(backend, rows, (37, 200), format, jnp.float32)
+        if format.kind in ("int", "table"):
+            check_exact_rounded_matmul(backend, rows, format)
