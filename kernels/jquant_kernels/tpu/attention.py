@@ -14,7 +14,17 @@ from jax.experimental.pallas import tpu as pltpu
 from jquant_kernels.backend import Declined, Kernel
 from jquant_kernels.bits import pad_to_multiple
 from jquant_kernels.keyvalues import AttentionOptions, KeyValues
-from jquant_kernels.tpu.chip import LANES, SUBLANES, Chip, arithmetic_dtype, dot, even_block, vmem_bytes
+from jquant_kernels.tpu.chip import (
+    FIRST,
+    LANES,
+    SUBLANES,
+    Chip,
+    arithmetic_dtype,
+    dot,
+    even_block,
+    result_type,
+    vmem_bytes,
+)
 from jquant_kernels.tpu.unpacking import Ref
 
 _MOST_QUERIES = 8
@@ -23,7 +33,6 @@ _MOST_HEADS = 8
 # A block is read whole, so longer ones would waste more of the last than they save in grid steps.
 _LONGEST_BLOCK = 512
 _FLOOR = np.float32(-1e30)
-_ZERO = np.int32(0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,11 +113,11 @@ def _attend(
         # A sequence that is done keeps naming its last block, which is not fetched again.
         return jnp.minimum(extents.first[b] + step, extents.last[b])
 
-    query_spec = pl.BlockSpec((None, tiles.heads, rows, head_dim), lambda b, h, *_: (b, h, _ZERO, _ZERO))
+    query_spec = pl.BlockSpec((None, tiles.heads, rows, head_dim), lambda b, h, *_: (b, h, FIRST, FIRST))
     cache_spec = pl.BlockSpec(
-        (None, tiles.heads, tiles.slots, head_dim), lambda b, h, *at: (b, h, block_at(b, *at), _ZERO)
+        (None, tiles.heads, tiles.slots, head_dim), lambda b, h, *at: (b, h, block_at(b, *at), FIRST)
     )
-    scale_spec = pl.BlockSpec((None, kv_heads, tiles.slots), lambda b, h, *at: (b, _ZERO, block_at(b, *at)))
+    scale_spec = pl.BlockSpec((None, kv_heads, tiles.slots), lambda b, h, *at: (b, FIRST, block_at(b, *at)))
     statistic = pltpu.VMEM((tiles.heads, rows, 1), jnp.float32)
     grid = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=1,
@@ -119,7 +128,7 @@ def _attend(
     )
     mixed = pl.pallas_call(
         functools.partial(_kernel, options=options, count=count, group=group, capacity=capacity),
-        jax.ShapeDtypeStruct(grouped.shape, grouped.dtype),
+        result_type(grouped.shape, grouped.dtype, (queries, cache, ends)),
         grid_spec=grid,
         name="jquant_attention",
         **chip.call_options("parallel", "parallel", "arbitrary"),
@@ -146,7 +155,7 @@ def _kernel(
 
     @pl.when(step == 0)
     def clear() -> None:
-        for ref, value in zip(softmax, (_FLOOR, 0, 0), strict=True):
+        for ref, value in zip(softmax, (float(_FLOOR), 0.0, 0.0), strict=True):
             ref[...] = jnp.full(ref.shape, value, jnp.float32)
 
     def scaled(array: jax.Array, scale: Ref, head: int) -> jax.Array:
@@ -190,7 +199,7 @@ def _kernel(
     @pl.when(step == pl.num_programs(2) - 1)
     def finish() -> None:
         # The total is 0 for a query that sees nothing, and at least 1 for any other.
-        out[...] = (softmax.mixed[...] / jnp.maximum(softmax.total[...], 1)).astype(out.dtype)
+        out[...] = (softmax.mixed[...] / jnp.maximum(softmax.total[...], 1.0)).astype(out.dtype)
 
 
 def _masked(mask: jax.Array, array: jax.Array) -> jax.Array:

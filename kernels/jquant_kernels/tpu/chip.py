@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
@@ -13,6 +14,8 @@ from jquant_kernels.backend import Declined
 
 LANES = 128
 SUBLANES = 8
+# Block 0 in an index map, where a plain 0 would be too wide in JAX's 64-bit mode.
+FIRST = np.int32(0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,10 +57,12 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def even_block(size: int, largest: int, unit: int) -> int:
-    """Cuts `size` into the fewest, most even blocks of whole units, none above `largest` unless one unit is."""
-    largest = max(largest // unit, 1) * unit
-    steps = -(-size // largest)
-    return size if steps == 1 else round_up(-(-size // steps), unit)
+    """All of `size`, or a block of whole units, over half of `largest`, that leaves little of the last block empty."""
+    units = max(largest // unit, 1)
+    if size <= units * unit:
+        return size
+    blocks = range(units * unit, units // 2 * unit, -unit)
+    return min(blocks, key=lambda block: max(round_up(size, block), size + size // 32))
 
 
 def vmem_bytes(rows: int, columns: int, itemsize: int) -> int:
@@ -68,6 +73,12 @@ def vmem_bytes(rows: int, columns: int, itemsize: int) -> int:
 def arithmetic_dtype(dtype: DTypeLike) -> jnp.dtype:
     """What kernels work in to give `dtype`. TPUs have no float16 vectors."""
     return jnp.dtype(jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32)
+
+
+def result_type(shape: tuple[int, ...], dtype: DTypeLike, operands: Any) -> jax.ShapeDtypeStruct:
+    """Inside `shard_map`, a kernel's result varies over every mesh axis that one of its operands does."""
+    varying = frozenset().union(*(jax.typeof(leaf).manual_axis_type.varying for leaf in jax.tree.leaves(operands)))
+    return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=jax.sharding.ManualAxisType(varying=varying))
 
 
 def dot(left: jax.Array, right: jax.Array, *, right_axis: int = 0) -> jax.Array:

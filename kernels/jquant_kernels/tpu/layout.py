@@ -2,9 +2,9 @@
 
 Outputs run along lanes, padded to 128. Inputs run along sublanes, in strips of 128.
 
-- `codes` is int32 `[..., K * container / 32, N]`. With 8-bit containers, byte `b` of word `i` is input `4 * i + b`, and
-  integers are signed. With narrower ones, field `f` of half `h` of a strip's word `i` is input `f * 2 * R + 2 * i + h`,
-  where `R` is the strip's count of words: one shift and mask then give whole registers of 16-bit numbers, in order.
+- `codes` is int32 `[..., K * container / 32, N]`. Words are made of cells: halves for integers of up to 4 bits, else
+  bytes. Field `f` of a strip's cell `c` is input `f * cells + c`, so one shift and mask give whole registers of 16-bit
+  or 8-bit numbers, in order. Integers in 8-bit containers are signed.
 - `scale` and `zero` are `[..., runs, N]`, padded to 8 runs, or float32 `[..., 1, N]` if a row has one group.
 """
 
@@ -73,6 +73,10 @@ class Geometry:
         return jnp.dtype(jnp.int8 if self.format.kind == "int" else self.format.kind) if self.container == 8 else None
 
     @property
+    def fields_per_cell(self) -> int:
+        return (16 if self.format.kind == "int" and self.container < 8 else 8) // self.container
+
+    @property
     def midpoint(self) -> int:
         return 1 << (self.format.bits - 1)
 
@@ -96,8 +100,7 @@ def pack(weight: QArray) -> QArray:
     if geometry.code_dtype == jnp.int8:
         fields = fields - np.uint8(geometry.midpoint)
     fields = pad_to_multiple(fields, STRIP)
-    if geometry.container < 8:
-        fields = _transpose_strips(fields, 16 // geometry.container)
+    fields = _transpose_strips(fields, geometry.fields_per_cell)
     # Flattened, because NumPy changes the item size only along a contiguous axis.
     words = pack_bits(fields, geometry.container).reshape(-1).view(np.int32).reshape(*fields.shape[:-1], -1)
     scale, zero = jax.tree.map(lambda leaf: _pack_groups(leaf, geometry), (weight.scale, weight.zero))
@@ -119,8 +122,7 @@ def unpack(weight: QArray, rows: jax.Array | None) -> QArray:
         return leaf[..., :: _runs_per_group(geometry)][..., : format.scale_shape(weight.shape)[-1]]
 
     fields = unpack_bits(off_lanes(weight.codes).view(np.uint8), geometry.container, geometry.inputs)
-    if geometry.container < 8:
-        fields = _transpose_strips(fields, STRIP * geometry.container // 16)
+    fields = _transpose_strips(fields, STRIP // geometry.fields_per_cell)
     if geometry.code_dtype == jnp.int8:
         fields = fields + np.uint8(geometry.midpoint)
     return dataclasses.replace(

@@ -15,13 +15,13 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jquant_kernels.backend import Declined, Kernel
 from jquant_kernels.qarray import QArray
-from jquant_kernels.tpu.chip import LANES, SUBLANES, Chip, arithmetic_dtype, even_block
+from jquant_kernels.tpu.chip import LANES, SUBLANES, Chip, arithmetic_dtype, even_block, result_type
 from jquant_kernels.tpu.layout import Geometry
 from jquant_kernels.tpu.matmul import for_this_block
 from jquant_kernels.tpu.products import SPAN
-from jquant_kernels.tpu.unpacking import Block, Leaves, Ref, spans, take, weight_specs, widen
+from jquant_kernels.tpu.unpacking import Block, Leaves, Ref, TableGather, spans, take, weight_specs, widen
 
-# The first takes 9 MiB of VMEM at most, which every chip has.
+# The result dominates VMEM: two buffers of 128 float32 rows take 4 MiB, which every chip has.
 _BLOCKS_K = (4096, 2048)
 
 
@@ -55,7 +55,7 @@ def _lookup(table: QArray, ids: jax.Array, *, dtype: jnp.dtype, tile: int, block
             _collect(widen(fetched.zero[...]), source, collected.zero, lane)
 
         def write(inputs: int) -> None:
-            gather = None if fetched.table is None else "lanes"
+            gather: TableGather | None = None if fetched.table is None else "lanes"
             block = Block.load(collected._replace(table=fetched.table), geometry, inputs, gather)
             for span in spans(inputs, SPAN):
                 out[:, span] = block.weights(span).T[:tile].astype(out.dtype)
@@ -73,7 +73,7 @@ def _lookup(table: QArray, ids: jax.Array, *, dtype: jnp.dtype, tile: int, block
     )
     call = pl.pallas_call(
         kernel,
-        jax.ShapeDtypeStruct((count, geometry.inputs), arithmetic_dtype(dtype)),
+        result_type((count, geometry.inputs), arithmetic_dtype(dtype), (table, ids)),
         grid_spec=grid,
         name="jquant_lookup",
         **chip.call_options("parallel", "parallel", "arbitrary"),

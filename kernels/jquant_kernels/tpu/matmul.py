@@ -6,19 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jquant_kernels.bits import pad_to_multiple
 from jquant_kernels.qarray import QArray
-from jquant_kernels.tpu.chip import LANES, Chip
+from jquant_kernels.tpu.chip import FIRST, LANES, Chip, result_type
 from jquant_kernels.tpu.layout import STRIP, Geometry
 from jquant_kernels.tpu.plans import Plan
 from jquant_kernels.tpu.products import PRODUCTS
-from jquant_kernels.tpu.unpacking import Block, Leaves, Ref, weight_specs
-
-_ZERO = np.int32(0)
+from jquant_kernels.tpu.unpacking import Block, Leaves, Ref, TableGather, weight_specs, with_gather
 
 
 def matmul(
@@ -63,13 +60,13 @@ def _launch(
     def row_spec(width: int, column: Callable[[Any, Any], Any]) -> pl.BlockSpec:
         if experts is None:
             return pl.BlockSpec((plan.block_m, width), lambda n, m, k, _: (m, column(n, k)))
-        return pl.BlockSpec((None, plan.block_m, width), lambda n, m, k, _: (m, _ZERO, column(n, k)))
+        return pl.BlockSpec((None, plan.block_m, width), lambda n, m, k, _: (m, FIRST, column(n, k)))
 
     def weight_index(n: jax.Array, m: jax.Array, k: jax.Array, experts: Ref) -> tuple[jax.Array, ...]:
         if experts is None:
             return k, n
         # Unused tiles all name one block, which the pipeline fetches once.
-        return jnp.maximum(experts[m], 0), jnp.where(experts[m] < 0, _ZERO, k), n
+        return jnp.maximum(experts[m], 0), jnp.where(experts[m] < 0, FIRST, k), n
 
     grid = pltpu.PrefetchScalarGridSpec(
         num_scalar_prefetch=1,
@@ -77,15 +74,15 @@ def _launch(
         in_specs=[
             row_spec(plan.block_k, lambda n, k: k),
             weight_specs(weight, plan.block_k, plan.block_n, weight_index),
-            None if x_scale is None else row_spec(1, lambda n, k: _ZERO),
-            None if bias is None else pl.BlockSpec((1, plan.block_n), lambda n, *_: (_ZERO, n)),
+            None if x_scale is None else row_spec(1, lambda n, k: FIRST),
+            None if bias is None else pl.BlockSpec((1, plan.block_n), lambda n, *_: (FIRST, n)),
         ],
         out_specs=row_spec(plan.block_n, lambda n, k: n),
         scratch_shapes=[pltpu.VMEM((plan.block_m, plan.block_n), jnp.float32)],
     )
     call = pl.pallas_call(
         functools.partial(_kernel, geometry=geometry, plan=plan),
-        jax.ShapeDtypeStruct((*x.shape[:-1], geometry.outputs), plan.result),
+        result_type((*x.shape[:-1], geometry.outputs), plan.result, (experts, x, weight, x_scale, bias)),
         grid_spec=grid,
         name=f"jquant_matmul_{plan.variant}",
         **chip.call_options("parallel", "parallel", "arbitrary"),
@@ -114,12 +111,15 @@ def _kernel(
     def clear() -> None:
         sums[...] = jnp.zeros(sums.shape, jnp.float32)
 
-    def add(inputs: int) -> None:
-        block = Block.load(weight, geometry, inputs, plan.gather)
-        sums[...] += PRODUCTS[plan.variant](x[:, :inputs], block, plan.right)
+    def add(inputs: int, gather: TableGather | None) -> None:
+        block = Block.load(weight, geometry, inputs, gather)
+        sums[...] += PRODUCTS[plan.variant](x, inputs, block, plan.right)
+
+    def add_block(inputs: int) -> None:
+        with_gather(weight.table, plan.gather, functools.partial(add, inputs))
 
     is_used = True if experts is None else experts[pl.program_id(1)] >= 0
-    pl.when(is_used)(lambda: for_this_block(step, geometry.inputs, plan.block_k, add))
+    pl.when(is_used)(lambda: for_this_block(step, geometry.inputs, plan.block_k, add_block))
 
     @pl.when(step == pl.num_programs(2) - 1)
     def finish() -> None:

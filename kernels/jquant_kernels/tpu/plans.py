@@ -19,6 +19,7 @@ _DECODE_BLOCK_K, _PREFILL_BLOCK_K, _LARGEST_BLOCK_N = 4096, 1024, 2048
 # Enough rows that unpacking a block takes less time than multiplying by it.
 _PREFILL_BLOCK_M = 512
 _ROW_UNIT = 4 * SUBLANES
+_BFLOAT16 = jnp.dtype(jnp.bfloat16)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,13 +50,16 @@ def matmul_plans(x: jax.Array, weight: QArray, dtype: jnp.dtype, chip: Chip) -> 
     """The best guess, then plans that each differ from it in one choice. A tile of `x` `[tiles, R, K]` is never cut."""
     geometry, rows, result = Geometry.of(weight), x.shape[-2], arithmetic_dtype(dtype)
     is_decode, is_native = rows <= _DECODE_ROWS, _is_native(x.dtype, geometry, chip)
-    gathers: list[TableGather | None] = [None] if weight.table is None else [*table_gathers(chip, result)]
-    variants = _variants(rows, geometry, result, has_narrow_product=is_native and x.dtype.itemsize == 1)
+    gathers: list[TableGather | None] = [None] if weight.table is None else [*table_gathers(chip)]
+    variants = _variants(rows, geometry, dtype, has_narrow_product=is_native and x.dtype.itemsize == 1)
 
     def plan(variant: Variant, gather: TableGather | None, height: float = 1, width: float = 1) -> Plan | None:
-        left = right = result
-        if is_native and (variant == "sums" or (variant == "spread" and x.dtype == result)):
+        if variant == "weights":
+            left = right = result
+        elif is_native and (variant == "sums" or x.dtype == _BFLOAT16):
             left, right = x.dtype, jnp.dtype(geometry.code_dtype)
+        else:
+            left, right = result if x.dtype == jnp.float16 else _BFLOAT16, _BFLOAT16
         block_m = rows if x.ndim == 3 else even_block(rows, int(height * _PREFILL_BLOCK_M), _ROW_UNIT)
         block_k = even_block(geometry.inputs, _DECODE_BLOCK_K if is_decode else _PREFILL_BLOCK_K, geometry.block_unit)
         side = chip.info.mxu_column_size
@@ -95,12 +99,12 @@ def _is_native(activations: jnp.dtype, geometry: Geometry, chip: Chip) -> bool:
     return chip.info.is_matmul_supported(activations, codes)
 
 
-def _variants(rows: int, geometry: Geometry, result: jnp.dtype, *, has_narrow_product: bool) -> list[Variant]:
+def _variants(rows: int, geometry: Geometry, dtype: jnp.dtype, *, has_narrow_product: bool) -> list[Variant]:
     has_long_runs = geometry.run in (None, STRIP)
     if has_narrow_product and has_long_runs:
         return ["sums", "weights"]
-    # Taking the codes' offset off the sums costs about 5 of their 24 bits, which only bfloat16 results can spare.
-    if result == jnp.float32:
+    # Scaling the sums costs about 5 of their 24 bits, and rounds a table's entries to bfloat16.
+    if dtype != _BFLOAT16 and (dtype != jnp.float16 or geometry.format.kind == "table"):
         return ["weights"]
     if geometry.run is None:
         return ["sums", "weights"]
@@ -137,6 +141,6 @@ def _vmem_need(plan: Plan, weight: QArray) -> int:
     groups = vmem_bytes(geometry.scale_rows(k), n, 4) * (1 if weight.zero is None else 2)
     blocks = vmem_bytes(m, k, plan.left.itemsize) + vmem_bytes(geometry.word_rows(k), n, 4) + groups
     blocks += vmem_bytes(m, n, plan.result.itemsize) + vmem_bytes(m, 1, 4) + vmem_bytes(1, n, 4)
-    rows = m * SUBLANES if plan.variant == "spread" else m
+    rows = m * (SUBLANES if plan.variant == "spread" else 1) * max(1, plan.left.itemsize // plan.right.itemsize)
     values = vmem_bytes(rows, k, 4) + vmem_bytes(k, n, plan.right.itemsize) + groups + 2 * vmem_bytes(rows, n, 4)
     return 2 * blocks + vmem_bytes(m, n, 4) + values

@@ -1,4 +1,4 @@
-"""Three ways to multiply a block of activations `[M, K]` by a block of weights, into float32 `[M, N]`."""
+"""Three ways to multiply the first `inputs` columns of `x` `[M, K]` by a block of weights, into float32 `[M, N]`."""
 
 import functools
 import operator
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jquant_kernels.tpu.chip import SUBLANES, dot
-from jquant_kernels.tpu.unpacking import Block, spans
+from jquant_kernels.tpu.unpacking import Block, Ref, spans
 
 Variant: TypeAlias = Literal["spread", "sums", "weights"]
 
@@ -18,39 +18,50 @@ Variant: TypeAlias = Literal["spread", "sums", "weights"]
 SPAN = 512
 
 
-def scale_weights(x: jax.Array, block: Block, operand: jnp.dtype) -> jax.Array:
+def scale_weights(x: Ref, inputs: int, block: Block, operand: jnp.dtype) -> jax.Array:
     """Dequantizes first, at a cost that does not grow with the rows."""
-    return _total(dot(x[:, span], block.weights(span).astype(operand)) for span in spans(x.shape[1], SPAN))
+    return _total(dot(x[:, span], block.weights(span).astype(operand)) for span in spans(inputs, SPAN))
 
 
-def scale_sums(x: jax.Array, block: Block, operand: jnp.dtype) -> jax.Array:
+def scale_sums(x: Ref, inputs: int, block: Block, operand: jnp.dtype) -> jax.Array:
     """Multiplies by the bare codes, one run at a time, and scales the sums."""
-    return _total(
-        block.scaled_sums(dot(x[:, span], block.codes(span).astype(operand)), x[:, span], slice(run, run + 1))
-        for run, span in enumerate(spans(x.shape[1], block.geometry.run or SPAN))
-    )
+
+    def one_run(run: int, span: slice) -> jax.Array:
+        part = x[:, span]
+        return block.scaled_sums(_times_codes(part, block.codes(span).astype(operand)), part, slice(run, run + 1))
+
+    return _total(one_run(run, span) for run, span in enumerate(spans(inputs, block.geometry.run or SPAN)))
 
 
-def spread_runs(x: jax.Array, block: Block, operand: jnp.dtype) -> jax.Array:
+def spread_runs(x: Ref, inputs: int, block: Block, operand: jnp.dtype) -> jax.Array:
     """Scales the sums too, but fills the matrix unit however short the runs are.
 
     Each row of `x` becomes 8 rows that keep one run in 8 each. One product then gives the sums of 8 runs in the
     sublanes of a register, which is how their scales lie.
     """
-    (rows, inputs), run = x.shape, block.geometry.run
+    rows, run = x.shape[0], block.geometry.run
     assert run is not None
     sublane, column = (lax.broadcasted_iota(jnp.int32, (SUBLANES, inputs), axis) for axis in range(2))
     kept = (column >> (run.bit_length() - 1)) & (SUBLANES - 1) == sublane
-    wide = x.astype(jnp.float32)
+    wide = x[:, :inputs].astype(jnp.float32)
     spread = jnp.concatenate([jnp.where(kept, wide[row : row + 1], jnp.float32(0)) for row in range(rows)])
 
     def eight_runs(index: int, span: slice) -> jax.Array:
         part = spread[:, span]
-        sums = dot(part.astype(x.dtype), block.codes(span).astype(operand))
+        sums = _times_codes(part.astype(x.dtype), block.codes(span).astype(operand))
         runs = slice(index * SUBLANES, (index + 1) * SUBLANES)
         return block.scaled_sums(sums.reshape(rows, SUBLANES, -1), part.reshape(rows, SUBLANES, -1), runs)
 
     return _total(eight_runs(index, span) for index, span in enumerate(spans(inputs, SUBLANES * run))).sum(1)
+
+
+def _times_codes(x: jax.Array, codes: jax.Array) -> jax.Array:
+    if x.dtype != jnp.float32:
+        return dot(x, codes)
+    # These were float16, and each is the exact sum of two bfloat16 numbers: twice the rows, but one pass of the codes.
+    high = lax.bitcast_convert_type(lax.bitcast_convert_type(x, jnp.int32) & -0x10000, jnp.float32)
+    both = dot(jnp.concatenate([high, x - high]).astype(jnp.bfloat16), codes)
+    return both[: len(x)] + both[len(x) :]
 
 
 def _total(terms: Iterable[jax.Array]) -> jax.Array:
@@ -58,7 +69,7 @@ def _total(terms: Iterable[jax.Array]) -> jax.Array:
     return functools.reduce(operator.add, terms)
 
 
-PRODUCTS: dict[Variant, Callable[[jax.Array, Block, jnp.dtype], jax.Array]] = {
+PRODUCTS: dict[Variant, Callable[[Ref, int, Block, jnp.dtype], jax.Array]] = {
     "spread": spread_runs,
     "sums": scale_sums,
     "weights": scale_weights,

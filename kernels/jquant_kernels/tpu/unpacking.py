@@ -1,7 +1,8 @@
 """From packed words to numbers, inside a kernel. The matmul variants and the lookup all share it."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
@@ -10,9 +11,10 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+from jax.typing import DTypeLike
 
 from jquant_kernels.qarray import TABLE_SIZE, QArray
-from jquant_kernels.tpu.chip import LANES, SUBLANES, Chip
+from jquant_kernels.tpu.chip import FIRST, LANES, SUBLANES, Chip
 from jquant_kernels.tpu.layout import STRIP, Geometry
 
 Ref: TypeAlias = Any
@@ -20,9 +22,8 @@ Decoder: TypeAlias = Callable[[jax.Array], jax.Array]
 # What a table is gathered along: 128 lanes, two registers of 8 sublanes, or the 32 bytes of a lane.
 TableGather: TypeAlias = Literal["lanes", "sublanes", "bytes"]
 
-_BOTH_HALVES = 0x00010001
 # The bfloat16 128, whose last bit is worth 1: a field ORed into it is converted for free.
-_FIELD_OFFSET, _FIELD_OFFSET_BITS = 128, 0x4300
+_FIELD_OFFSET, _FIELD_OFFSET_BITS = 128, 0x4300_4300
 
 
 class Leaves(NamedTuple):
@@ -44,10 +45,10 @@ def weight_specs(weight: QArray, block_k: int, block_n: int, index: Callable[...
 
     def scale_index(*step: Any) -> tuple[Any, ...]:
         *stack, k, n = index(*step)
-        return (*stack, k if geometry.run else np.int32(0), n)
+        return (*stack, k if geometry.run else FIRST, n)
 
     scale = pl.BlockSpec((*expert, geometry.scale_rows(block_k), block_n), scale_index)
-    table = pl.BlockSpec((TABLE_SIZE,), lambda *_: (np.int32(0),), memory_space=pltpu.SMEM)
+    table = pl.BlockSpec((TABLE_SIZE,), lambda *_: (FIRST,), memory_space=pltpu.SMEM)
     return Leaves(
         codes=pl.BlockSpec((*expert, geometry.word_rows(block_k), block_n), index),
         scale=scale,
@@ -56,13 +57,24 @@ def weight_specs(weight: QArray, block_k: int, block_n: int, index: Callable[...
     )
 
 
-def table_gathers(chip: Chip, arithmetic: jnp.dtype) -> list[TableGather]:
+def table_gathers(chip: Chip) -> list[TableGather]:
     """The gathers that the chip has, the best guess first."""
     gathers: list[TableGather] = ["sublanes", "lanes"] if chip.info.generation >= 5 else ["lanes"]
-    # 8-bit gathers came with the libtpu of jax 0.11. They give bfloat16 entries.
-    if chip.info.generation >= 6 and jax.__version_info__ >= (0, 11) and arithmetic == jnp.bfloat16:
+    # 8-bit gathers came with the libtpu of jax 0.11.
+    if chip.info.generation >= 6 and jax.__version_info__ >= (0, 11):
         gathers.insert(0, "bytes")
     return gathers
+
+
+def with_gather(table: Ref, gather: TableGather | None, body: Callable[[TableGather | None], None]) -> None:
+    """Calls `body` with a gather that suits the table. Whether its entries fit in bytes shows only at run time."""
+    if gather != "bytes":
+        body(gather)
+        return
+    entries = [table[index] for index in range(TABLE_SIZE)]
+    low, high = np.float32(-128), np.float32(127)
+    exact = [entry == lax.clamp(low, entry, high).astype(jnp.int32).astype(jnp.float32) for entry in entries]
+    lax.cond(functools.reduce(jnp.logical_and, exact), lambda: body("bytes"), lambda: body("sublanes"))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -93,7 +105,7 @@ class Block:
                 base += geometry.midpoint
             elif format.zero == "point":
                 base += zero
-        decode = _decoder(geometry) if gather is None else _table_decoder(refs.table, gather, scale.shape[1])
+        decode = _decoder(geometry) if gather is None else _table_decoder(refs.table, gather, geometry, scale.shape[1])
         shift = zero if format.zero == "shift" else None
         return cls(geometry=geometry, words=refs.codes, decode=decode, scale=scale, base=base, shift=shift)
 
@@ -152,67 +164,45 @@ def take(source: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
 
 
 def _decoder(geometry: Geometry) -> Decoder:
-    if geometry.code_dtype is not None:
-        return lambda words: pltpu.bitcast(words, geometry.code_dtype)
-    offsets = _FIELD_OFFSET_BITS * _BOTH_HALVES
-    return lambda words: pltpu.bitcast(_fields(words, geometry.container) | offsets, jnp.bfloat16)
+    if (dtype := geometry.code_dtype) is not None:
+        return lambda words: pltpu.bitcast(words, dtype)
+    return lambda words: pltpu.bitcast(_cells(words, geometry) | _FIELD_OFFSET_BITS, jnp.bfloat16)
 
 
-def _fields(words: jax.Array, bits: int) -> jax.Array:
-    """Words whose halves are the fields, in the order of the inputs."""
-    planes = [words >> shift if shift else words for shift in range(0, 16, bits)]
-    return _join(planes) & ((1 << bits) - 1) * _BOTH_HALVES
+def _cells(words: jax.Array, geometry: Geometry) -> jax.Array:
+    """Words whose cells hold one field each, in the order of the inputs."""
+    bits, columns = geometry.container, words.shape[1]
+    cell = bits * geometry.fields_per_cell
+    # Reshaping and joining whole registers only renames them.
+    strips = words.reshape(-1, geometry.word_rows(STRIP), columns)
+    planes = jnp.concatenate([strips >> shift if shift else strips for shift in range(0, cell, bits)], axis=1)
+    return planes.reshape(-1, columns) & sum(((1 << bits) - 1) << start for start in range(0, 32, cell))
 
 
-def _join(planes: Sequence[jax.Array]) -> jax.Array:
-    """Puts the planes of each strip one after the other. This only renames registers."""
-    columns = planes[0].shape[1]
-    strips = [plane.reshape(-1, STRIP // 2 // len(planes), columns) for plane in planes]
-    return jnp.concatenate(strips, axis=1).reshape(-1, columns)
-
-
-def _table_decoder(table: Ref, gather: TableGather, columns: int) -> Decoder:
-    entries = [table[index] for index in range(TABLE_SIZE)]
-
-    def laid_along(axis: int, rows: int) -> jax.Array:
+def _table_decoder(table: Ref, gather: TableGather, geometry: Geometry, columns: int) -> Decoder:
+    def laid_along(axis: int, rows: int, dtype: DTypeLike = jnp.float32) -> jax.Array:
         position = lax.broadcasted_iota(jnp.int32, (rows, LANES), axis)
         laid = jnp.zeros(position.shape, jnp.float32)
-        for index, entry in enumerate(entries):
-            laid = lax.select(position == index, lax.broadcast(entry, laid.shape), laid)
-        return laid
-
-    def across(register: jax.Array) -> jax.Array:
-        return jnp.concatenate([register] * (columns // LANES), axis=1)
+        for index in range(TABLE_SIZE):
+            laid = lax.select(position == index, lax.broadcast(table[index], laid.shape), laid)
+        return laid if axis else jnp.concatenate([laid.astype(dtype)] * (columns // LANES), axis=1)
 
     def indices(words: jax.Array) -> jax.Array:
-        return pltpu.bitcast(_fields(words, 4), jnp.int16).astype(jnp.int32)
+        return pltpu.bitcast(_cells(words, geometry), jnp.int8)
+
+    if gather == "bytes":
+        entries = laid_along(0, 4 * SUBLANES, jnp.int32).astype(jnp.int8)
+        return lambda words: take(entries, indices(words), 0)
 
     if gather == "lanes":
         register = laid_along(1, SUBLANES)
-        return lambda words: take(jnp.concatenate([register] * len(words)), indices(words), 1)
+        return lambda words: take(jnp.concatenate([register] * len(words)), indices(words).astype(jnp.int32), 1)
 
-    if gather == "sublanes":
-        laid = across(laid_along(0, TABLE_SIZE))
+    both = laid_along(0, TABLE_SIZE)
 
-        def from_halves(words: jax.Array) -> jax.Array:
-            index = indices(words)
-            sublane = index & (SUBLANES - 1)
-            return lax.select(index < SUBLANES, take(laid[:SUBLANES], sublane, 0), take(laid[SUBLANES:], sublane, 0))
+    def from_two_registers(words: jax.Array) -> jax.Array:
+        index = indices(words).astype(jnp.int32)
+        sublane = index & (SUBLANES - 1)
+        return lax.select(index < SUBLANES, take(both[:SUBLANES], sublane, 0), take(both[SUBLANES:], sublane, 0))
 
-        return from_halves
-
-    rounded = lax.bitcast_convert_type(laid_along(0, 4 * SUBLANES), jnp.int32) + 0x8000
-    byte_tables = [across((rounded >> shift).astype(jnp.int8)) for shift in (16, 24)]
-
-    def from_bytes(words: jax.Array) -> jax.Array:
-        even, odd = [], []
-        for nibbles in (words, words >> 4):
-            index = pltpu.bitcast(nibbles & 0x0F0F0F0F, jnp.int8)
-            low, high = (pltpu.bitcast(take(part, index, 0), jnp.int32) for part in byte_tables)
-            # Trading the odd bytes of `low` for the even bytes of `high` leaves two bfloat16 numbers in each word.
-            difference = ((low >> 8) ^ high) & 0x00FF00FF
-            even.append(low ^ (difference << 8))
-            odd.append(high ^ difference)
-        return pltpu.bitcast(_join(even + odd), jnp.bfloat16)
-
-    return from_bytes
+    return from_two_registers
