@@ -16,7 +16,7 @@ from jquant_kernels.cpu.attention.spans import SpanAttention
 from jquant_kernels.cpu.attention.tiled import TiledAttention
 from jquant_kernels.cpu.codegen.isa import LANES, InstructionSet, host_instruction_sets
 from jquant_kernels.cpu.codegen.vectors import FLOAT_DTYPES
-from jquant_kernels.cpu.float_matmul import FloatMatmul, RowDots, WidenedTiles
+from jquant_kernels.cpu.float_matmul import StreamedMatmul, TiledMatmul
 from jquant_kernels.cpu.lookup import Lookup
 from jquant_kernels.cpu.matmul import Matmul
 from jquant_kernels.cpu.memory import Allocator
@@ -26,7 +26,7 @@ from jquant_kernels.qarray import QArray
 
 _ALLOCATOR = Allocator()
 _CACHE_DTYPES = (*FLOAT_DTYPES, np.dtype(np.int8))
-_MOST_FLOAT32_ROWS = 64
+_MOST_FLOAT32_ROWS = 32
 _MOST_SPAN_QUERIES = 8
 # Attention keeps its tiles on the stack, of which a thread may have only 512 KiB.
 _LARGEST_HEAD = 512
@@ -72,26 +72,12 @@ class CpuBackend(Backend):
         _require_float(x.dtype, weight.dtype)
         if x.dtype not in (jnp.float32, weight.dtype):
             raise Declined("the weight must first be rounded to the dtype of the input")
-        if weight.size == 0 or (weight.dtype == jnp.float32 and len(x) > _MOST_FLOAT32_ROWS):
-            raise Declined("XLA multiplies many rows by a float32 matrix well")
-        (most_rows, width), dtype = self.isa.float_tile, np.dtype(weight.dtype)
-        height = min(len(x), most_rows)
-        handler: FloatMatmul
-        if transposed and len(x) <= most_rows:
-            handler = RowDots(isa=self.isa, dtype=dtype, height=height, width=most_rows * width // max(height, width))
-        else:
-            is_streaming = len(x) <= most_rows
-            handler = WidenedTiles(
-                isa=self.isa,
-                dtype=dtype,
-                height=height,
-                width=width,
-                transposed=transposed,
-                depth=16 if is_streaming else 128,
-                outputs_per_task=512 if is_streaming else width * LANES,
-            )
-        outputs = weight.shape[0 if transposed else 1]
-        return [Kernel(handler.name, lambda x, weight: handler(x, weight, outputs).astype(x.dtype))]
+        if weight.size == 0 or (weight.dtype == jnp.float32 and (len(x) > _MOST_FLOAT32_ROWS or not transposed)):
+            raise Declined("XLA is as fast with this float32 matrix")
+        most_rows = self.isa.float_tile[0]
+        kind = StreamedMatmul if len(x) <= most_rows else TiledMatmul
+        handler = kind(isa=self.isa, dtype=np.dtype(weight.dtype), transposed=transposed, height=min(len(x), most_rows))
+        return [Kernel(handler.name, handler)]
 
     def append(self, buffer: jax.Array, new: jax.Array) -> Sequence[Kernel]:
         if buffer.dtype not in _CACHE_DTYPES or 0 in (buffer.size, new.size):

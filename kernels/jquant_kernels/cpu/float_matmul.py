@@ -1,6 +1,7 @@
 """Float32 products with a plain float matrix, which is widened only in registers or in a small tile."""
 
 import dataclasses
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +10,18 @@ import numpy as np
 from jquant_kernels.cpu.codegen.ffi import Frame, Handler
 from jquant_kernels.cpu.codegen.flow import loop, when
 from jquant_kernels.cpu.codegen.isa import LANES
-from jquant_kernels.cpu.codegen.pointers import Pointer, stack
+from jquant_kernels.cpu.codegen.pointers import CACHE_LINE, Pointer, Variable, stack
 from jquant_kernels.cpu.codegen.pool import parallel
-from jquant_kernels.cpu.codegen.tiles import Sums, load_vectors, transpose_into
-from jquant_kernels.cpu.codegen.values import Value, ceil_div, maximum, minimum, where
-from jquant_kernels.cpu.codegen.vectors import load_some, store_some, widen
+from jquant_kernels.cpu.codegen.tiles import Sums, load_vectors, transposing
+from jquant_kernels.cpu.codegen.values import Value, ceil_div, maximum, minimum, multiply_add, where
+from jquant_kernels.cpu.codegen.vectors import load_some, store_some, widen, zeros
 
 _WEIGHTS_PER_TASK = 32 << 10
 _ROWS_PER_TASK = 256
+# Inputs that are summed on their own before they join the total. Short sums are also more accurate.
+_DEPTH = 128
+# Rows of the matrix that the streaming kernels read side by side.
+_STREAMS = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,107 +38,145 @@ class _Operands:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class FloatMatmul(Handler):
-    """Keeps sums for `height` rows of `x` and `width` outputs or vectors of outputs."""
+    """Takes `height` rows of `x` at a time. The matrix is `[K, N]`, or `[N, K]` if `transposed`."""
 
     dtype: np.dtype
+    transposed: bool
     height: int
-    width: int
 
-    def operands(self, frame: Frame, *, transposed: bool) -> _Operands:
-        x, (m, k) = frame.operand("x", np.float32, None, None)
+    def __call__(self, x: jax.Array, weight: jax.Array) -> jax.Array:
+        result = jax.ShapeDtypeStruct((len(x), weight.shape[0 if self.transposed else 1]), jnp.float32)
+        return self.call([x.astype(jnp.float32), weight], [result, *self.scratch(weight)]).astype(x.dtype)
+
+    def scratch(self, weight: jax.Array) -> Sequence[jax.ShapeDtypeStruct]:
+        return ()
+
+    def operands(self, frame: Frame, rows: int | None) -> _Operands:
+        x, (m, k) = frame.operand("x", np.float32, rows, None)
         out, (_, n) = frame.result("out", np.float32, m, None)
-        weight, _ = frame.operand("weight", self.dtype, *((n, k) if transposed else (k, n)))
+        weight, _ = frame.operand("weight", self.dtype, *((n, k) if self.transposed else (k, n)))
         return _Operands(x=x, weight=weight, out=out, m=m, k=k, n=n)
 
-    def __call__(self, x: jax.Array, weight: jax.Array, outputs: int) -> jax.Array:
-        return self.call([x.astype(jnp.float32), weight], [jax.ShapeDtypeStruct((len(x), outputs), jnp.float32)])
 
+class StreamedMatmul(FloatMatmul):
+    """For exactly `height` rows: each thread reads one stretch of the matrix from front to back."""
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RowDots(FloatMatmul):
-    """For a matrix `[N, K]` and exactly `height` rows: streams through the matrix once, with vectors along `K`."""
+    def scratch(self, weight: jax.Array) -> Sequence[jax.ShapeDtypeStruct]:
+        inputs, outputs = weight.shape
+        shape = (-(-inputs // _DEPTH), self.height, outputs + -outputs % LANES)
+        return () if self.transposed else [jax.ShapeDtypeStruct(shape, jnp.float32)]
 
     def emit(self, frame: Frame) -> None:
-        call = self.operands(frame, transposed=True)
-        frame.require(call.m.equals(self.height), f"`x` must have {self.height} rows")
-        per_task = maximum(_WEIGHTS_PER_TASK // (call.k * self.width), 1) * self.width
-        whole = call.k // LANES * LANES
+        call = self.operands(frame, self.height)
+        if self.transposed:
+            self._dot_rows(call)
+        else:
+            self._add_rows(frame, call)
+
+    def _dot_rows(self, call: _Operands) -> None:
+        height, width = self.isa.float_tile
+        streams = min(_STREAMS, height * width // self.height)
+        per_task = maximum(_WEIGHTS_PER_TASK // (call.k * streams), 1) * streams
 
         @parallel(ceil_div(call.n, per_task))
-        def _(task: Value) -> None:
-            for first in loop(task * per_task, minimum((task + 1) * per_task, call.n), self.width):
-                outputs = [minimum(first + at, call.n - 1) for at in range(self.width)]
-                inputs = [call.x + row * call.k for row in range(self.height)]
-                weights = [call.weight + output * call.k for output in outputs]
-                sums = Sums(self.height, self.width)
-                for column in loop(0, whole, LANES):
-                    for row in weights:
-                        (row + self.width * call.k + column).prefetch()
-                    right = [widen(self.isa, (row + column).load(LANES)) for row in weights]
-                    sums.add_products([(row + column).load(LANES) for row in inputs], right)
-                with when(whole < call.k):
-                    right = [widen(self.isa, load_some(row + whole, call.k - whole)) for row in weights]
-                    sums.add_products([load_some(row + whole, call.k - whole) for row in inputs], right)
+        def multiply(task: Value) -> None:
+            for first in loop(task * per_task, minimum((task + 1) * per_task, call.n), streams):
+                outputs = [minimum(first + at, call.n - 1) for at in range(streams)]
+                sums = Sums(self.height, streams)
+                for column, count, weights in self._sweep([call.weight + row * call.k for row in outputs], call.k):
+                    inputs = [load_some(call.x + row * call.k + column, count) for row in range(self.height)]
+                    sums.add_products(inputs, weights)
                 for row, totals in enumerate(sums.values):
                     for output, total in zip(outputs, totals, strict=True):
                         (call.out + row * call.n + output).store(total.sum())
 
+    def _add_rows(self, frame: Frame, call: _Operands) -> None:
+        parts, stride = ceil_div(call.k, _DEPTH), ceil_div(call.n, LANES) * LANES
+        partials, _ = frame.result("scratch", np.float32, parts, self.height, stride)
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class WidenedTiles(FloatMatmul):
-    """Widens `depth` inputs of `width` vectors of outputs at a time, and multiplies every row by that tile.
+        @parallel(parts)
+        def multiply(part: Value) -> None:
+            sums = partials + part * self.height * stride
+            sums.clear(self.height * stride)
+            for first in loop(part * _DEPTH, minimum((part + 1) * _DEPTH, call.k), _STREAMS):
+                inputs = [minimum(first + at, call.k - 1) for at in range(_STREAMS)]
+                factors = [[(call.x + row * call.k + at).load() for at in inputs] for row in range(self.height)]
+                for column, _, weights in self._sweep([call.weight + row * call.n for row in inputs], call.n):
+                    for row in range(self.height):
+                        total = (sums + row * stride + column).load(LANES)
+                        for at, values in enumerate(weights):
+                            total = where(first + at < call.k, multiply_add(factors[row][at], values, total), total)
+                        (sums + row * stride + column).store(total)
 
-    Attributes:
-        outputs_per_task: few rows need long stretches of a `[K, N]` matrix to read it at the speed of memory.
-    """
+        columns_per_task = maximum(_WEIGHTS_PER_TASK // (parts * self.height * LANES), 1) * LANES
 
-    transposed: bool
-    depth: int
-    outputs_per_task: int
+        @parallel(ceil_div(call.n, columns_per_task))
+        def add_parts(task: Value) -> None:
+            for row in loop(0, self.height):
+                for column in loop(task * columns_per_task, minimum((task + 1) * columns_per_task, call.n), LANES):
+                    total = Variable(zeros())
+                    for part in loop(0, parts):
+                        total.value += (partials + (part * self.height + row) * stride + column).load(LANES)
+                    store_some(call.out + row * call.n + column, total.value, call.n - column)
+
+    def _sweep(self, rows: Sequence[Pointer], length: Value) -> Iterator[tuple[Value, Value | int, list[Value]]]:
+        """Loops along neighbouring rows, giving a column, how many follow it, and each row's vector there."""
+        whole = length // LANES * LANES
+        for column in loop(0, whole, LANES):
+            # Memory is fastest in order, so the next rows are fetched one after another.
+            for offset in range(0, len(rows) * LANES, CACHE_LINE // self.dtype.itemsize):
+                (rows[0] + (length + column) * len(rows) + offset).prefetch(2)
+            yield column, LANES, [widen(self.isa, (row + column).load(LANES)) for row in rows]
+        with when(whole < length):
+            yield whole, length - whole, [widen(self.isa, load_some(row + whole, length - whole)) for row in rows]
+
+
+class TiledMatmul(FloatMatmul):
+    """Widens a tile of the matrix at a time, and multiplies many rows by it."""
+
+    @property
+    def _width(self) -> int:
+        return self.isa.float_tile[1]
 
     def emit(self, frame: Frame) -> None:
-        call = self.operands(frame, transposed=self.transposed)
-        stretches, stride = ceil_div(call.n, self.outputs_per_task), self.width * LANES
+        call, stride = self.operands(frame, None), self._width * LANES
+        strips = ceil_div(call.n, stride)
 
-        @parallel(ceil_div(call.m, _ROWS_PER_TASK) * stretches)
-        def _(task: Value) -> None:
-            chunk, stretch = divmod(task, stretches)
-            tile, first_output = stack(np.float32, self.depth * stride), stretch * self.outputs_per_task
-            for start in loop(0, call.k, self.depth):
-                depth = minimum(self.depth, call.k - start)
-                for output in loop(first_output, minimum(first_output + self.outputs_per_task, call.n), stride):
-                    (self._fill_transposed if self.transposed else self._fill)(call, tile, start, depth, output)
-                    for row in loop(chunk * _ROWS_PER_TASK, minimum((chunk + 1) * _ROWS_PER_TASK, call.m), self.height):
-                        inputs = [call.x + minimum(row + at, call.m - 1) * call.k + start for at in range(self.height)]
-                        sums = Sums(self.height, self.width)
-                        for index in loop(0, depth):
-                            right = load_vectors(tile + index * stride, self.width)
-                            sums.add_products(((source + index).load() for source in inputs), right)
-                        self._add_to_result(call, sums.spill(), row, output, is_first=start.equals(0))
+        @parallel(ceil_div(call.m, _ROWS_PER_TASK) * strips)
+        def multiply(task: Value) -> None:
+            first_row, output = task // strips * _ROWS_PER_TASK, task % strips * stride
+            tile = stack(np.float32, _DEPTH * stride)
+            for start in loop(0, call.k, _DEPTH):
+                depth = minimum(_DEPTH, call.k - start)
+                (self._fill_transposed if self.transposed else self._fill)(call, tile, start, depth, output)
+                for row in loop(first_row, minimum(first_row + _ROWS_PER_TASK, call.m), self.height):
+                    inputs = [call.x + minimum(row + at, call.m - 1) * call.k + start for at in range(self.height)]
+                    sums = Sums(self.height, self._width)
+                    for index in loop(0, depth):
+                        right = load_vectors(tile + index * stride, self._width)
+                        sums.add_products(((source + index).load() for source in inputs), right)
+                    self._add_to_result(call, sums.spill(), row, output, is_first=start.equals(0))
 
     def _fill(self, call: _Operands, tile: Pointer, start: Value, depth: Value, output: Value) -> None:
+        stride = self._width * LANES
         for index in loop(0, depth):
-            for at in range(0, self.width * LANES, LANES):
+            for at in range(0, stride, LANES):
                 source = call.weight + (start + index) * call.n + output + at
-                (source + self.depth * call.n).prefetch(2)
-                values = widen(self.isa, load_some(source, call.n - output - at))
-                (tile + index * (self.width * LANES) + at).store(values)
+                (source + _DEPTH * call.n).prefetch(2)
+                (tile + index * stride + at).store(widen(self.isa, load_some(source, call.n - output - at)))
 
     def _fill_transposed(self, call: _Operands, tile: Pointer, start: Value, depth: Value, output: Value) -> None:
-        stride = self.width * LANES
+        stride = self._width * LANES
         for at in loop(0, stride, LANES):
             for index in loop(0, depth, LANES):
-
-                def read(row: Value, at: Value = at, index: Value = index) -> Value:
+                for row, square in transposing(tile + index * stride + at, stride):
                     source = call.weight + minimum(output + at + row, call.n - 1) * call.k + start + index
-                    (source + self.depth).prefetch(2)
-                    return widen(self.isa, load_some(source, depth - index))
-
-                transpose_into(tile + index * stride + at, stride, read)
+                    (source + _DEPTH).prefetch(2)
+                    square.store(widen(self.isa, load_some(source, depth - index)))
 
     def _add_to_result(self, call: _Operands, sums: Pointer, first_row: Value, output: Value, is_first: Value) -> None:
         for row in loop(0, minimum(self.height, call.m - first_row)):
-            for at, added in enumerate(load_vectors(sums + row * (self.width * LANES), self.width)):
+            for at, added in enumerate(load_vectors(sums + row * (self._width * LANES), self._width)):
                 column = output + at * LANES
                 target = call.out + (first_row + row) * call.n + column
                 store_some(target, where(is_first, 0, load_some(target, call.n - column)) + added, call.n - column)

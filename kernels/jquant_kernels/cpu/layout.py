@@ -47,7 +47,8 @@ def blocks_per_group(weight: QArray) -> int:
     return -(-min(weight.format.group_size or columns, columns) // BLOCK)
 
 
-def pack(weight: QArray) -> QArray:
+def check_format(weight: QArray) -> None:
+    """Declines what the layout cannot hold or the kernels cannot read."""
     format, columns = weight.format, weight.shape[-1]
     if format.bits > 8 or format.group_axis != "input":
         raise Declined("CPU kernels take codes of up to 8 bits, grouped along the input")
@@ -56,6 +57,11 @@ def pack(weight: QArray) -> QArray:
     zero_dtypes = FLOAT_DTYPES if format.zero == "shift" else (np.uint8,)
     if weight.scale.dtype not in FLOAT_DTYPES or (weight.zero is not None and weight.zero.dtype not in zero_dtypes):
         raise Declined("CPU kernels take scales and shifts in float32, float16 or bfloat16, and zero points in uint8")
+
+
+def pack(weight: QArray) -> QArray:
+    check_format(weight)
+    format, columns = weight.format, weight.shape[-1]
     scale, zero = jax.tree.map(lambda leaf: _by_pieces(_to_panels, leaf, columns), (weight.scale, weight.zero))
     codes = _by_pieces(lambda rows: _to_panels(_to_words(rows, format.bits)), weight.codes, columns)
     codes = codes.reshape(*codes.shape[:-2], -1, format.bits, LANES)

@@ -37,7 +37,7 @@ class Lookup(Handler):
             frame.require((row >= 0) & (row < rows), "an id lies outside the table")
 
         @parallel(count)
-        def _(at: Value) -> None:
+        def read_row(at: Value) -> None:
             panel, lane = divmod((ids + at).load().astype(np.int64), LANES)
             for index, (block,) in weights.walk([panel], lane):
                 target, factor = out + at * columns + index * BLOCK, block.factor()[0]

@@ -86,7 +86,7 @@ class Matmul(Handler):
         tasks_per_chunk = ceil_div(weights.panels, panels_per_task)
 
         @parallel(tiles * chunks * tasks_per_chunk)
-        def _(task: Value) -> None:
+        def multiply(task: Value) -> None:
             tile, chunk = divmod(task // tasks_per_chunk, chunks)
             expert = constant(0) if experts is None else (experts + tile).load().astype(np.int64)
             with when(expert < 0):

@@ -8,6 +8,7 @@ import contextlib
 import mmap
 import threading
 import weakref
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -33,7 +34,7 @@ class _Slab(mmap.mmap):
 class Allocator:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._open_slab: weakref.ref[_Slab] | None = None
+        self._open_slab: Callable[[], _Slab | None] = lambda: None
 
     def place(self, array: np.ndarray) -> jax.Array:
         """A copy of `array` that JAX reads where it lies."""
@@ -46,7 +47,7 @@ class Allocator:
 
     def _allocate(self, size: int) -> np.ndarray:
         with self._lock:
-            slab = self._open_slab and self._open_slab()
+            slab = self._open_slab()
             if slab is None or slab.used + size > len(slab):
                 slab = _new_slab(max(size, _SLAB_BYTES))
                 self._open_slab = weakref.ref(slab)

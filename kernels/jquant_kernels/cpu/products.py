@@ -83,7 +83,8 @@ class IntegerProducts:
         self.rows, self.weights, self.isa = rows, weights, weights.isa
         shape = (rows.tiles * rows.bands, rows.blocks, rows.height, ROUNDED_BLOCK.itemsize)
         self.rounded = frame.result("scratch", np.uint8, *shape)[0].view(ROUNDED_BLOCK)
-        self.factor, self.table = constant(1, np.float32), None
+        self.factor = constant(1, np.float32)
+        self.table: Pointer | None = None
         self.bits = weights.format.bits if weights.table is None else 8
         # Flipping the top bit turns a byte of 128 more than the value into a signed one.
         self.flip = 0x80 if self.isa.signed_weights and self.bits == 8 else 0
@@ -148,7 +149,7 @@ class IntegerProducts:
         )
 
         @parallel(ceil_div(bands, bands_per_task))
-        def _(task: Value) -> None:
+        def round_bands(task: Value) -> None:
             for band in loop(task * bands_per_task, minimum((task + 1) * bands_per_task, bands)):
                 for row in loop(0, rows.height):
                     number = rows.number(*divmod(band, rows.bands), row)

@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jquant_kernels.backend import Declined
-from jquant_kernels.cpu.codegen.ffi import Frame
+from jquant_kernels.cpu.codegen.ffi import Frame, Size
 from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.isa import LANES, InstructionSet
 from jquant_kernels.cpu.codegen.pointers import Pointer, Variable
 from jquant_kernels.cpu.codegen.values import Value, ceil_div, constant, multiply_add, where
-from jquant_kernels.cpu.codegen.vectors import FLOAT_DTYPES, decode_float, widen
-from jquant_kernels.cpu.layout import BLOCK, plane_widths, step_columns
+from jquant_kernels.cpu.codegen.vectors import decode_float, widen
+from jquant_kernels.cpu.layout import BLOCK, check_format, plane_widths, step_columns
 from jquant_kernels.qarray import TABLE_SIZE, QArray, QFormat
 
 _EVERY_BYTE = 0x01010101
@@ -31,12 +30,8 @@ class Encoding:
 
     @classmethod
     def of(cls, weight: QArray) -> "Encoding":
-        zero_dtype = None
-        if weight.format.zero:
-            is_shift = weight.format.zero == "shift" and weight.zero is not None
-            zero_dtype = np.dtype(weight.zero.dtype if is_shift else np.uint8)  # type: ignore[union-attr]
-        if weight.scale.dtype not in FLOAT_DTYPES or zero_dtype not in (None, np.uint8, *FLOAT_DTYPES):
-            raise Declined("CPU kernels take scales and shifts in float32, float16 or bfloat16")
+        check_format(weight)
+        zero_dtype = None if weight.zero is None or not weight.format.zero else np.dtype(weight.zero.dtype)
         format = dataclasses.replace(weight.format, group_size=None)
         return cls(format=format, scale_dtype=np.dtype(weight.scale.dtype), zero_dtype=zero_dtype)
 
@@ -66,7 +61,7 @@ class Weights:
         is_within_row = (self.blocks_per_group > 0) & (self.blocks_per_group <= self.blocks)
         frame.require(is_within_row, "the group size does not fit `codes`")
         self.groups = ceil_div(self.blocks, self.blocks_per_group)
-        per_group = (*shape[:-3], self.groups, LANES)
+        per_group: list[Size] = [*shape[:-3], self.groups, LANES]
         self.scale = frame.operand("scale", encoding.scale_dtype, *per_group)[0]
         self.zero = None if encoding.zero_dtype is None else frame.operand("zero", encoding.zero_dtype, *per_group)[0]
         self.table = frame.operand("table", np.float32, TABLE_SIZE)[0] if self.format.kind == "table" else None

@@ -86,7 +86,7 @@ def test_a_rounded_row_does_not_depend_on_its_batch():
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     ("rows", "shape", "dtype"),
-    [(1, (1100, 4544), jnp.bfloat16), (3, (37, 7), jnp.float32), (270, (70, 300), jnp.float16)],
+    [(1, (1100, 4544), jnp.bfloat16), (3, (37, 7), jnp.bfloat16), (270, (70, 300), jnp.float16)],
 )
 def test_float_matrices(backend, rows, shape, dtype, transposed):
     suite.check_float_matmul(backend, rows, shape, dtype, transposed)
@@ -102,3 +102,8 @@ def test_no_program_holds_a_float_matrix(rows):
     ]:
         memory = jax.jit(operation).lower(*operands).compile().memory_analysis()
         assert memory.temp_size_in_bytes < packed.nbytes / 4
+
+
+@pytest.mark.parametrize("rows", [2, 9])
+def test_transposed_float32_matrices(backend, rows):
+    suite.check_float_matmul(backend, rows, (70, 300), jnp.float32, True)

@@ -82,8 +82,8 @@ class SpanAttention(Attention):
                     problem.keys.prefetch(next_slot + index)
                 left = ((weights + number * _SPAN + index).load() for number in range(self.queries))
                 sums.add_products(left, problem.values.read(first_slot + index, vectors))
-            for number, mixed in enumerate(sums.values):
-                store_vectors((partials + number)["mixed"] + start * LANES, mixed)
+            for row, mixed in enumerate(sums.values):
+                store_vectors((partials + row)["mixed"] + start * LANES, mixed)
 
     def _multiply_keys(
         self, problem: Problem, queries: Sequence[Query], first_slot: Value, count: Value, products: Pointer

@@ -10,7 +10,7 @@ from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.isa import LANES
 from jquant_kernels.cpu.codegen.pointers import Variable, stack
 from jquant_kernels.cpu.codegen.pool import parallel
-from jquant_kernels.cpu.codegen.tiles import Sums, load_vectors, store_vectors, transpose_into
+from jquant_kernels.cpu.codegen.tiles import Sums, load_vectors, store_vectors, transposing
 from jquant_kernels.cpu.codegen.values import Value, ceil_div, maximum, minimum, multiply_add
 from jquant_kernels.cpu.codegen.vectors import exp, load_some, zeros
 
@@ -29,7 +29,7 @@ class TiledAttention(Attention):
         tiles = ceil_div(problem.queries_per_head, self.width * LANES)
 
         @parallel(problem.batch * problem.kv_heads * tiles)
-        def _(task: Value) -> None:
+        def attend(task: Value) -> None:
             key_head, tile = divmod(task, tiles)
             _Tile(problem, self.width, key_head, tile * (self.width * LANES)).attend()
 
@@ -72,12 +72,9 @@ class _Tile:
                 (self.bias_rows + number).store(query.bias.address)
         for lane in loop(0, self.size, LANES):
             for start in loop(0, self.head_dim, LANES):
-
-                def read(row: Value, lane: Value = lane, start: Value = start) -> Value:
+                for row, square in transposing(self.queries + start * self.size + lane, self.size):
                     source = (self.sources + lane + row).follow(np.float32) + start
-                    return load_some(source, self.head_dim - start) * self.problem.scale
-
-                transpose_into(self.queries + start * self.size + lane, self.size, read)
+                    square.store(load_some(source, self.head_dim - start) * self.problem.scale)
         self.mixed.clear(self.padded_dim * self.size)
         self.rows.clear(_SLOTS * self.padded_dim)
         store_vectors(self.largest, [lowest_scores()] * self.width)
@@ -103,11 +100,9 @@ class _Tile:
         has_bias = self.problem.bias is not None
         if has_bias:
             for start in loop(0, count, LANES):
-
-                def read(row: Value, start: Value = start) -> Value:
-                    return load_some((self.bias_rows + lane + row).follow(np.float32) + first + start, count - start)
-
-                transpose_into(self.bias + start * LANES, LANES, read)
+                for row, square in transposing(self.bias + start * LANES, LANES):
+                    source = (self.bias_rows + lane + row).follow(np.float32) + first + start
+                    square.store(load_some(source, count - start))
 
         firsts, ends, old_largest = ((array + lane).load(LANES) for array in (self.firsts, self.ends, self.largest))
         largest, total = Variable(old_largest), Variable(zeros())
@@ -143,11 +138,8 @@ class _Tile:
         for lane in loop(0, count, LANES):
             factor = normalizer((self.total + lane).load(LANES))
             for start in loop(0, self.head_dim, LANES):
-
-                def read(row: Value, lane: Value = lane, start: Value = start, factor: Value = factor) -> Value:
-                    return (self.mixed + (start + row) * self.size + lane).load(LANES) * factor
-
-                transpose_into(self.rows + start, self.padded_dim, read)
+                for row, square in transposing(self.rows + start, self.padded_dim):
+                    square.store((self.mixed + (start + row) * self.size + lane).load(LANES) * factor)
             for row in loop(0, minimum(LANES, count - lane)):
                 target = self.problem.query(self.key_head, self.first_query + lane + row).target
                 target.copy_from(self.rows + row * self.padded_dim, self.head_dim)

@@ -5,6 +5,7 @@ Kernels always work on vectors of `LANES` 32-bit lanes, which narrower processor
 
 import dataclasses
 import functools
+import os
 import platform
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -14,6 +15,7 @@ import numpy as np
 
 from jquant_kernels.cpu.codegen.pointers import Pointer
 from jquant_kernels.cpu.codegen.values import Value, add_all, concatenate, constant, intrinsic, where
+from jquant_kernels.errors import JQuantError
 
 LANES = 16
 
@@ -187,6 +189,8 @@ InstructionSet = Portable
 @functools.cache
 def host_instruction_sets() -> tuple[InstructionSet, ...]:
     """Those that this processor runs, the fastest first."""
+    if os.name != "posix" or Portable().architecture not in Portable.architectures:
+        raise JQuantError("The CPU kernels run on x86-64 and Arm under Linux and macOS; use backend='reference'.")
     if platform.system() == "Darwin" and platform.machine() == "arm64":
         # LLVM lists few features there, and every such processor has these.
         present = set(NeonDot.features)

@@ -1,9 +1,9 @@
 """The threads that kernels share, themselves generated code.
 
 A job is a number of tasks. Each thread gets a run of neighbouring ones, so that it reads one stream of memory, and
-takes them from the front; a thread that runs out takes others' from the back. The caller is one of the threads and can
-finish the job alone, so it only ever waits for tasks that have begun. One job uses the pool at a time, and a caller
-that finds it busy works alone.
+claims half of what is left at a time from the front; a thread that runs out claims others' from the back. The caller is
+one of the threads and can finish the job alone, so it only ever waits for tasks that were claimed. One job uses the
+pool at a time, and a caller that finds it busy works alone.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ from jquant_kernels.cpu.codegen.flow import call, closure, finish, function, loo
 from jquant_kernels.cpu.codegen.isa import InstructionSet, Portable
 from jquant_kernels.cpu.codegen.module import Module
 from jquant_kernels.cpu.codegen.pointers import Pointer, Variable, stack, static
-from jquant_kernels.cpu.codegen.values import Value, constant, effect, intrinsic, where
+from jquant_kernels.cpu.codegen.values import Value, constant, effect, intrinsic, maximum, minimum, where
 from jquant_kernels.errors import OperandError
 
 RUN, RESET, _WORKER = "jquant_pool_run", "jquant_pool_reset", "jquant_pool_worker"
@@ -39,7 +39,7 @@ _STATE = np.dtype(
     [
         ("settings", _alone_in_line("threads", "clock", "started")),
         ("caller", _alone_in_line("busy")),
-        ("job", _alone_in_line("number", "task", "captured", "float_mode", "has_sleepers")),
+        ("job", _alone_in_line("number", "threads", "task", "captured", "float_mode", "has_sleepers")),
         ("progress", _alone_in_line("done")),
         ("mutex", np.uint8, 128),
         ("wakeup", np.uint8, 128),
@@ -139,8 +139,10 @@ class _Pool:
         self.job["task"].store(task)
         self.job["captured"].store(captured)
         self.job["float_mode"].store(self._float_mode())
-        for thread in loop(0, self.threads):
-            first, end = count * thread // self.threads, count * (thread + 1) // self.threads
+        threads = minimum(count, self.threads)
+        self.job["threads"].atomic_store(threads)
+        for thread in loop(0, threads):
+            first, end = count * thread // threads, count * (thread + 1) // threads
             (self.state["runs"] + thread)["bounds"].atomic_store(first << 32 | end)
         self.job["number"].atomic("add", 1)
         with when(self.job["has_sleepers"].atomic_load() > 0):
@@ -151,20 +153,23 @@ class _Pool:
 
     def _work(self, thread: Value, *, is_worker: bool) -> Value:
         """Runs tasks until none is left, and gives their number."""
-        finished = Variable(0)
-        for distance in loop(0, self.threads):
-            slot, is_own = (self.state["runs"] + (thread + distance) % self.threads)["bounds"], distance.equals(0)
+        finished, threads = Variable(0), self.job["threads"].atomic_load()
+        for distance in loop(0, where(thread < threads, threads, 0)):
+            slot, is_own = (self.state["runs"] + (thread + distance) % threads)["bounds"], distance.equals(0)
             with repeat() as leave_if:
                 bounds = slot.atomic_load()
                 first, end = bounds >> 32, bounds & 0xFFFFFFFF
                 leave_if(first >= end)
-                # The job is read only after the claim: it cannot end or be replaced while this task is open.
-                with when(slot.compare_and_swap(bounds, bounds + where(is_own, 1 << 32, -1))):
+                count = maximum((end - first) >> 1, 1)
+                # The job is read only after the claim: it cannot end or be replaced while these tasks are open.
+                with when(slot.compare_and_swap(bounds, where(is_own, bounds + (count << 32), bounds - count))):
                     if is_worker:
                         with when(finished.value.equals(0)):
                             self._set_float_mode(self.job["float_mode"].load())
-                    call(self.job["task"].follow(np.uint8), self.job["captured"].load(), where(is_own, first, end - 1))
-                    finished.value += 1
+                    start = where(is_own, first, end - count)
+                    for index in loop(start, start + count):
+                        call(self.job["task"].follow(np.uint8), self.job["captured"].load(), index)
+                    finished.value += count
         return finished.value
 
     def _await_job(self, seen: Value) -> None:

@@ -1,6 +1,6 @@
 """The float32 building blocks that plain matmuls and attention share."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -50,11 +50,11 @@ def store_vectors(target: Pointer, vectors: Iterable[Value], stride: int = LANES
         (target + at * stride).store(vector)
 
 
-def transpose_into(target: Pointer, stride: int, read_row: Callable[[Value], Value]) -> None:
-    """Writes the columns of a square of `LANES` rows, `stride` elements apart."""
+def transposing(target: Pointer, stride: int) -> Iterator[tuple[Value, Pointer]]:
+    """Loops over `LANES` rows, giving the place to store each, and then writes their columns `stride` apart."""
     square = stack(np.float32, LANES * LANES)
     for row in loop(0, LANES):
-        (square + row * LANES).store(read_row(row))
+        yield row, square + row * LANES
     rows, half = load_vectors(square, LANES), LANES // 2
     zipped = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
     for _ in range(half.bit_length()):

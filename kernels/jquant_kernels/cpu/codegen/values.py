@@ -138,7 +138,7 @@ def instruction(text: str, dtype: DTypeLike, lanes: int = 0) -> Value:
 def constant(number: float, dtype: DTypeLike = np.int64, lanes: int = 0) -> Value:
     dtype = np.dtype(dtype)
     if dtype.kind == "f":
-        literal = "0x" + struct.pack(">d", dtype.type(number)).hex()
+        literal = "0x" + struct.pack(">d", float(np.array(number, dtype))).hex()
     else:
         literal = str(bool(number)).lower() if dtype.kind == "b" else str(int(number))
     return Value(f"splat ({type_name(dtype)} {literal})" if lanes else literal, dtype, lanes)
