@@ -1,0 +1,101 @@
+"""Says which GPU kernels can take an operation."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jquant_kernels.backend import Backend, Declined, Kernel
+from jquant_kernels.gpu import layout, lookup, tiles
+from jquant_kernels.gpu.matmul import matmul
+from jquant_kernels.gpu.target import Chip, Target, chip_of
+from jquant_kernels.gpu.tiles import Problem, Tiles
+from jquant_kernels.qarray import QArray
+
+# Products of int8 numbers are at most 2 ** 14, so this many fit an int32 sum.
+_MOST_INT8_COLUMNS = 2**17 - 1
+
+
+class GpuBackend(Backend):
+    """Kernels for `chip`: by default JAX's first device, or an H100 if that is no GPU."""
+
+    platform = "cuda"
+
+    def __init__(self, *, interpret: bool = False, chip: Chip | None = None) -> None:
+        super().__init__(interpret=interpret)
+        self._chip = chip
+
+    @property
+    def chip(self) -> Chip:
+        return self._chip or chip_of(jax.local_devices()[0])
+
+    def pack(self, weight: QArray) -> QArray:
+        # Where no kernel can run, XLA reads the portable layout faster than this one.
+        Target(self.chip, interpret=False)
+        return layout.pack(weight)
+
+    def unpack(self, weight: QArray, rows: jax.Array | None = None) -> QArray:
+        return layout.unpack(weight, rows)
+
+    def matmul(self, x: jax.Array, weight: QArray, dtype: np.dtype, may_round: bool) -> Sequence[Kernel]:
+        def run(
+            problem: Problem,
+            tiles: Tiles,
+            x: jax.Array,
+            weight: QArray,
+            x_scale: jax.Array | None,
+            bias: jax.Array | None,
+        ) -> jax.Array:
+            x_scale = None if x_scale is None else x_scale[:, 0]
+            return matmul(problem, tiles, dtype, x[None], weight, x_scale=x_scale, bias=bias)[0]
+
+        return self._matmuls(run, 1, x, weight, dtype)
+
+    def tiled_matmul(self, x: jax.Array, weight: QArray, may_round: bool) -> Sequence[Kernel]:
+        def run(problem: Problem, tiles: Tiles, x: jax.Array, weight: QArray, experts: jax.Array) -> jax.Array:
+            return matmul(problem, tiles, x.dtype, x, weight, experts=experts)
+
+        return self._matmuls(run, x.shape[0], x, weight, x.dtype)
+
+    def lookup(self, table: QArray, ids: jax.Array, dtype: np.dtype) -> Sequence[Kernel]:
+        target = Target(self.chip, self.interpret)
+        if dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
+            raise Declined(f"the GPU lookup gives no {dtype} rows")
+        return [
+            Kernel(f"gather-k{width}", functools.partial(lookup.lookup, target, width, dtype))
+            for width in lookup.widths(table.shape[1])
+        ]
+
+    def _matmuls(
+        self, run: Callable[..., jax.Array], batches: int, x: jax.Array, weight: QArray, dtype: np.dtype
+    ) -> list[Kernel]:
+        target = Target(self.chip, self.interpret)
+        _check_16_bits(dtype)
+        if x.dtype.itemsize > 1:
+            _check_16_bits(x.dtype)
+        operand = x.dtype if _multiplies_bytes(target, x.dtype, weight) else dtype
+        # Kernels may be kept in a cache, and must not keep the weights alive there.
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), weight)
+        problem = Problem(target=target, weight=shapes, batches=batches, tokens=x.shape[-2], operand=jnp.dtype(operand))
+        variant = ("wgmma" if target.has_wgmma else "mma") + ("-w8a8" if problem.operand.itemsize == 1 else "")
+        found = tiles.candidates(problem)
+        if not found:
+            raise Declined(f"no tile of {weight.format} fits this GPU's shared memory")
+        return [Kernel(f"{variant}-{each}", functools.partial(run, problem, each)) for each in found]
+
+
+def _check_16_bits(dtype: np.dtype) -> None:
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        raise Declined(f"the GPU kernels compute in bfloat16 or float16, not {dtype}")
+
+
+def _multiplies_bytes(target: Target, x_dtype: np.dtype, weight: QArray) -> bool:
+    """Whether 8-bit tensor cores can take both operands. If not, 8-bit activations are widened, which is exact."""
+    format, geometry = weight.format, layout.Geometry.of(weight)
+    if format.bits != 8 or not geometry.scales_sums:
+        return False
+    if format.kind == "int":
+        return x_dtype == jnp.int8 and geometry.columns <= _MOST_INT8_COLUMNS
+    return format.kind == x_dtype.name == "float8_e4m3fn" and target.chip.capability >= (8, 9)

@@ -1,0 +1,94 @@
+"""The GPU that kernels are written for, and how they are launched on it or in the interpreter."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+from jax.experimental.pallas import mosaic_gpu
+
+from jquant_kernels.backend import Declined
+
+# Mosaic GPU's names and signatures differ between the supported versions of JAX, so no one set of types fits.
+plgpu: Any = mosaic_gpu
+Ref: TypeAlias = Any
+
+THREADS = 128
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Chip:
+    """An NVIDIA GPU. `shared_bytes` is the most shared memory that one block may take."""
+
+    capability: tuple[int, int]
+    cores: int
+    shared_bytes: int
+
+
+CHIPS = {
+    "sm_80": Chip(capability=(8, 0), cores=108, shared_bytes=163 * 1024),
+    "sm_89": Chip(capability=(8, 9), cores=58, shared_bytes=99 * 1024),
+    "sm_90": Chip(capability=(9, 0), cores=132, shared_bytes=227 * 1024),
+    "sm_100": Chip(capability=(10, 0), cores=148, shared_bytes=227 * 1024),
+}
+
+
+def chip_of(device: Any) -> Chip:
+    """Describes a JAX device. One that is no GPU stands for an H100, as it does for Mosaic GPU."""
+    if device.platform != "gpu":
+        return CHIPS["sm_90"]
+    if device.compute_capability.startswith("gfx"):
+        raise Declined("Mosaic GPU does not support AMD GPUs")
+    major, minor = map(int, device.compute_capability.split("."))
+    return Chip(capability=(major, minor), cores=device.core_count, shared_bytes=device.shared_memory_per_block_optin)
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    chip: Chip
+    interpret: bool
+
+    def __post_init__(self) -> None:
+        if self.chip.capability < (8, 0):
+            raise Declined("the GPU kernels need Ampere or newer")
+        if not self.has_wgmma and not hasattr(plgpu, "mma"):
+            raise Declined(f"jax {jax.__version__} reaches tensor cores only on Hopper; other GPUs need jax 0.11")
+        if self.interpret and not hasattr(plgpu, "InterpretGPUParams"):
+            raise Declined(f"jax {jax.__version__} cannot interpret the GPU kernels; that needs jax 0.11")
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.chip.capability[0] == 9
+
+    @property
+    def has_tma(self) -> bool:
+        """Whether there are bulk copies, which also clip at an array's edges, and clusters of blocks."""
+        return self.chip.capability[0] >= 9
+
+    @property
+    def copies_with_tma(self) -> bool:
+        """The interpreter has no `cp.async`, so bulk copies of the same windows stand in for it."""
+        return self.has_tma or self.interpret
+
+    def launch(self, body: Callable[..., None], name: str, **arguments: Any) -> Callable[..., Any]:
+        return plgpu.kernel(
+            body,
+            kernel_name=name,
+            # Lane semantics leave every layout to the kernel, and so give the same code on each version of JAX.
+            compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True),
+            interpret=plgpu.InterpretGPUParams(detect_races=True) if self.interpret else None,
+            **arguments,
+        )
+
+
+def load(ref: Ref, layout: Any, *, optimized: bool = False) -> jax.Array:
+    """All of `ref`, in registers. `optimized` insists on reading shared memory without bank conflicts."""
+    index = () if jax.__version_info__ >= (0, 11) else ((),)
+    return plgpu.load(ref, *index, layout=layout, optimized=optimized)
+
+
+def swizzled(columns: int, dtype: Any) -> tuple[Any, ...]:
+    """The arrangement of shared memory that tensor cores read, for rows of `columns` elements."""
+    itemsize = jax.numpy.dtype(dtype).itemsize
+    swizzle = plgpu.find_swizzle(columns * itemsize * 8)
+    return plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)

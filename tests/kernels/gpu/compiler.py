@@ -1,0 +1,159 @@
+"""Compiles JAX programs to machine code for an NVIDIA GPU that is not there.
+
+It needs jax 0.11 with its CUDA plugin, the `nvidia-cuda-nvcc` and `nvidia-cuda-nvdisasm` wheels, and
+`JAX_PLATFORMS=cpu`. The compiler keeps the first architecture that it sees, so use one in each process.
+"""
+
+import collections
+import dataclasses
+import functools
+import importlib
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import jax
+from jax.experimental import topologies
+
+from jquant_kernels.gpu import CHIPS
+
+_INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]+\*/\s+(?:@!?U?P\w+\s+)?(\S.*?)\s*;")
+_TENSOR_CORE = re.compile(r"[HIQ]G?MMA\b")
+_architectures = set()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MachineCode:
+    """One Mosaic GPU kernel. `report` is what `ptxas` said of it."""
+
+    name: str
+    sass: str
+    report: str
+
+    @property
+    def registers(self):
+        return int(re.search(r"Used (\d+) registers", self.report)[1])
+
+    @property
+    def spilled_bytes(self):
+        return sum(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", self.report)))
+
+    @property
+    def is_serialized(self):
+        """Whether `ptxas` gave up on running `wgmma` asynchronously, or on moving registers between warpgroups."""
+        return "Potential Performance Loss" in self.report
+
+    @property
+    def uses_tensor_cores(self):
+        return bool(_TENSOR_CORE.search(self.sass))
+
+    def loops(self):
+        """The instructions of each innermost loop that uses tensor cores, counted by opcode."""
+        opcodes, labels, spans = [], {}, []
+        for line in self.sass.splitlines():
+            if label := re.match(r"(\.L_\w+):", line):
+                labels[label[1]] = len(opcodes)
+            elif instruction := _INSTRUCTION.match(line):
+                opcodes.append(instruction[1].split()[0].split(".")[0])
+                target = re.search(r"\.L_\w+", instruction[1])
+                start = labels.get(target[0]) if target and opcodes[-1] == "BRA" else None
+                if start is not None and any(map(_TENSOR_CORE.match, opcodes[start:])):
+                    spans.append((start, len(opcodes)))
+        # Slow paths lie after the kernel's end and jump back into it, which looks like a loop around an exit.
+        spans = [(start, end) for start, end in spans if "EXIT" not in opcodes[start:end]]
+        inner = [
+            one for one in spans if not any(one != other and one[0] <= other[0] < other[1] <= one[1] for other in spans)
+        ]
+        return [collections.Counter(opcodes[start:end]) for start, end in inner]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Program:
+    executable: jax.stages.Compiled
+    kernels: list[MachineCode]
+
+    @property
+    def temporary_bytes(self):
+        return self.executable.memory_analysis().temp_size_in_bytes
+
+    @property
+    def fusions(self):
+        """The launches that XLA adds around the kernels."""
+        entry = self.executable.as_text().partition("\nENTRY")[2]
+        return len(re.findall(r" (?:fusion|copy)\(", entry))
+
+
+def compile_for(architecture, function, *operands):
+    """Compiles `function` for one of `CHIPS`. `operands` are pytrees of arrays or of `ShapeDtypeStruct`.
+
+    Equal kernels are compiled once in a process, so `kernels` lacks those that an earlier call has already returned.
+    """
+    _architectures.add(architecture)
+    assert len(_architectures) == 1, f"One process cannot compile for all of {_architectures}."
+    sharding = jax.sharding.SingleDeviceSharding(_device(architecture))
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), operands)
+    # Mosaic GPU takes its architecture from the default device, which is the CPU.
+    chosen = mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: CHIPS[architecture].capability)
+    with tempfile.TemporaryDirectory() as folder, chosen:
+        lowered = jax.jit(function).lower(*shapes)
+        with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
+            executable = lowered.compile()
+        return Program(executable=executable, kernels=[_read(path) for path in sorted(Path(folder).glob("*.ptx"))])
+
+
+def assemble(ptx):
+    """The SASS of a PTX module, and the assembler's report."""
+    tools = Path(next(iter(importlib.import_module("nvidia.cu13").__path__))) / "bin"
+    architecture = re.search(r"\.target\s+(\w+)", ptx)[1]
+    with tempfile.TemporaryDirectory() as folder:
+        source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx)
+        run = functools.partial(subprocess.run, check=True, capture_output=True, text=True)
+        report = run([tools / "ptxas", "-v", "-arch", architecture, source, "-o", binary]).stderr
+        return run([tools / "nvdisasm", "-c", binary]).stdout, report
+
+
+def _read(path):
+    ptx = path.read_text()
+    sass, report = assemble(ptx)
+    return MachineCode(name=re.search(r"\.entry\s+(\w+)", ptx)[1], sass=sass, report=report)
+
+
+@functools.cache
+def _device(architecture):
+    chip = CHIPS[architecture]
+    major, minor = chip.capability
+    features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
+    # Only XLA's own fusions look at the rates and sizes that `Chip` lacks; they are an H100's throughout.
+    facts = {
+        "core_count": chip.cores,
+        "shared_memory_per_block": 48 * 1024,
+        "shared_memory_per_block_optin": chip.shared_bytes,
+        "shared_memory_per_core": chip.shared_bytes + 1024,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        "registers_per_block_limit": 2**16,
+        "registers_per_core_limit": 2**16,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 2**16 - 1,
+        "block_dim_limit_z": 2**16 - 1,
+        "fpus_per_core": 128,
+        "clock_rate_ghz": 1.7,
+        "l2_cache_size": 50 * 2**20,
+        "memory_bandwidth": 3350 * 10**9,
+        "device_memory_size": 80 * 2**30,
+    }
+    description = f"""
+        platform_name: "CUDA"
+        device_description_str: "NVIDIA {architecture}"
+        runtime_version {{ major: 13 }}
+        dnn_version_info {{ major: 9 minor: 12 }}
+        gpu_device_info {{
+            cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
+            {" ".join(f"{name}: {value}" for name, value in facts.items())}
+        }}"""
+    return topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1").devices[0]
