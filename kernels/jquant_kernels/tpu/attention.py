@@ -61,6 +61,8 @@ def attention_kernels(queries: jax.Array, cache: KeyValues, options: AttentionOp
     batch, kv_heads, capacity, head_dim = cache.keys.shape
     if queries.shape[1] > _MOST_QUERIES:
         raise Declined(f"more than {_MOST_QUERIES} queries are a prefill, which XLA serves")
+    if capacity < SUBLANES:
+        raise Declined(f"a cache of {capacity} slots is too short for the matrix unit")
     for buffer in (cache.keys, cache.values):
         if buffer.dtype not in (jnp.bfloat16, jnp.float32, jnp.int8):
             raise Declined(f"the TPU kernel reads a bfloat16, float32 or int8 cache, not {buffer.dtype}")

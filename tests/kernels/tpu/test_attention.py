@@ -48,12 +48,14 @@ def test_blocks_out_of_sight_are_not_read(backend):
     assert np.isfinite(mixed[1]).all()
 
 
-def test_prefill_bias_and_float16_caches_are_declined(backend):
+def test_what_the_kernel_cannot_take_is_declined(backend):
     cache, options = KeyValues.zeros(1, 1, 128, 32, BF16), AttentionOptions(scale=1)
     query = jnp.ones((1, 1, 1, 32), BF16)
     with pytest.raises(Declined, match="prefill"):
         backend.attention(jnp.ones((1, 9, 1, 32), BF16), cache, options, None)
     with pytest.raises(Declined, match="bias"):
         backend.attention(query, cache, options, jnp.zeros((1, 1, 1, 128)))
+    with pytest.raises(Declined, match="too short"):
+        backend.attention(query, KeyValues.zeros(1, 1, 1, 32, BF16), options, None)
     with pytest.raises(Declined, match="not float16"):
         backend.attention(query, dataclasses.replace(cache, values=cache.values.astype(jnp.float16)), options, None)
