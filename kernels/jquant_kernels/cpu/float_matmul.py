@@ -11,7 +11,6 @@ from jquant_kernels.cpu.codegen.ffi import Frame, Handler
 from jquant_kernels.cpu.codegen.flow import loop, when
 from jquant_kernels.cpu.codegen.isa import LANES
 from jquant_kernels.cpu.codegen.pointers import CACHE_LINE, Pointer, Variable, stack
-from jquant_kernels.cpu.codegen.pool import parallel
 from jquant_kernels.cpu.codegen.tiles import Sums, load_vectors, transposing
 from jquant_kernels.cpu.codegen.values import Value, ceil_div, maximum, minimum, multiply_add, where
 from jquant_kernels.cpu.codegen.vectors import load_some, store_some, widen, zeros
@@ -69,16 +68,16 @@ class StreamedMatmul(FloatMatmul):
     def emit(self, frame: Frame) -> None:
         call = self.operands(frame, self.height)
         if self.transposed:
-            self._dot_rows(call)
+            self._dot_rows(frame, call)
         else:
             self._add_rows(frame, call)
 
-    def _dot_rows(self, call: _Operands) -> None:
+    def _dot_rows(self, frame: Frame, call: _Operands) -> None:
         height, width = self.isa.float_tile
         streams = min(_STREAMS, height * width // self.height)
         per_task = maximum(_WEIGHTS_PER_TASK // (call.k * streams), 1) * streams
 
-        @parallel(ceil_div(call.n, per_task))
+        @frame.parallel(ceil_div(call.n, per_task))
         def multiply(task: Value) -> None:
             for first in loop(task * per_task, minimum((task + 1) * per_task, call.n), streams):
                 outputs = [minimum(first + at, call.n - 1) for at in range(streams)]
@@ -94,7 +93,7 @@ class StreamedMatmul(FloatMatmul):
         parts, stride = ceil_div(call.k, _DEPTH), ceil_div(call.n, LANES) * LANES
         partials, _ = frame.result("scratch", np.float32, parts, self.height, stride)
 
-        @parallel(parts)
+        @frame.parallel(parts)
         def multiply(part: Value) -> None:
             sums = partials + part * self.height * stride
             sums.clear(self.height * stride)
@@ -110,7 +109,7 @@ class StreamedMatmul(FloatMatmul):
 
         columns_per_task = maximum(_WEIGHTS_PER_TASK // (parts * self.height * LANES), 1) * LANES
 
-        @parallel(ceil_div(call.n, columns_per_task))
+        @frame.parallel(ceil_div(call.n, columns_per_task))
         def add_parts(task: Value) -> None:
             for row in loop(0, self.height):
                 for column in loop(task * columns_per_task, minimum((task + 1) * columns_per_task, call.n), LANES):
@@ -142,7 +141,7 @@ class TiledMatmul(FloatMatmul):
         call, stride = self.operands(frame, None), self._width * LANES
         strips = ceil_div(call.n, stride)
 
-        @parallel(ceil_div(call.m, _ROWS_PER_TASK) * strips)
+        @frame.parallel(ceil_div(call.m, _ROWS_PER_TASK) * strips)
         def multiply(task: Value) -> None:
             first_row, output = task // strips * _ROWS_PER_TASK, task % strips * stride
             tile = stack(np.float32, _DEPTH * stride)

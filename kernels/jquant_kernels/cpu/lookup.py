@@ -9,7 +9,6 @@ import numpy as np
 from jquant_kernels.cpu.codegen.ffi import Frame, Handler
 from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.isa import LANES
-from jquant_kernels.cpu.codegen.pool import parallel
 from jquant_kernels.cpu.codegen.values import Value
 from jquant_kernels.cpu.layout import BLOCK, blocks_per_group
 from jquant_kernels.cpu.weights import Encoding, Weights, leaves
@@ -36,7 +35,7 @@ class Lookup(Handler):
             row = (ids + at).load().astype(np.int64)
             frame.require((row >= 0) & (row < rows), "an id lies outside the table")
 
-        @parallel(count)
+        @frame.parallel(count)
         def read_row(at: Value) -> None:
             panel, lane = divmod((ids + at).load().astype(np.int64), LANES)
             for index, (block,) in weights.walk([panel], lane):

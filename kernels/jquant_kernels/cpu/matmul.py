@@ -12,7 +12,6 @@ from jquant_kernels.cpu.codegen.ffi import Frame, Handler
 from jquant_kernels.cpu.codegen.flow import finish, loop, when
 from jquant_kernels.cpu.codegen.isa import LANES
 from jquant_kernels.cpu.codegen.pointers import CACHE_LINE
-from jquant_kernels.cpu.codegen.pool import parallel
 from jquant_kernels.cpu.codegen.tiles import Sums
 from jquant_kernels.cpu.codegen.values import Value, ceil_div, constant, maximum, minimum, multiply_add
 from jquant_kernels.cpu.codegen.vectors import load_some, store_some, zeros
@@ -85,7 +84,7 @@ class Matmul(Handler):
         panels_per_task = maximum(_BLOCKS_PER_TASK // (weights.blocks * bands_per_chunk * self.width), 1) * self.width
         tasks_per_chunk = ceil_div(weights.panels, panels_per_task)
 
-        @parallel(tiles * chunks * tasks_per_chunk)
+        @frame.parallel(tiles * chunks * tasks_per_chunk)
         def multiply(task: Value) -> None:
             tile, chunk = divmod(task // tasks_per_chunk, chunks)
             expert = constant(0) if experts is None else (experts + tile).load().astype(np.int64)

@@ -8,7 +8,6 @@ from jquant_kernels.cpu.codegen.ffi import Frame
 from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.isa import Grid
 from jquant_kernels.cpu.codegen.pointers import Pointer, stack
-from jquant_kernels.cpu.codegen.pool import parallel
 from jquant_kernels.cpu.codegen.values import Value, add_all, ceil_div, constant, maximum, minimum, multiply_add, where
 from jquant_kernels.cpu.codegen.vectors import largest_magnitude, round_to_int, zeros
 from jquant_kernels.cpu.layout import BLOCK, STEPS, step_columns
@@ -91,7 +90,7 @@ class IntegerProducts:
         self.offset = (weights.encoding.midpoint if weights.table is None else 0x80) - self.flip
         if weights.table is not None:
             self._round_table(weights.table.load(TABLE_SIZE))
-        self._round_rows(row_scale)
+        self._round_rows(frame, row_scale)
 
     def band(self, tile: Value, band: Value) -> Accumulate:
         first = self._band_start(tile * self.rows.bands + band)
@@ -141,14 +140,14 @@ class IntegerProducts:
         self.table = stack(np.uint8, TABLE_SIZE)
         self.table.store((round_to_int(entries / self.factor) + self.offset).astype(np.uint8))
 
-    def _round_rows(self, row_scale: Pointer | None) -> None:
+    def _round_rows(self, frame: Frame, row_scale: Pointer | None) -> None:
         rows, order = self.rows, step_columns(self.weights.format.bits).ravel().tolist()
         bands, bands_per_task = (
             rows.tiles * rows.bands,
             ceil_div(constant(_BLOCKS_ROUNDED_PER_TASK), rows.blocks * rows.height),
         )
 
-        @parallel(ceil_div(bands, bands_per_task))
+        @frame.parallel(ceil_div(bands, bands_per_task))
         def round_bands(task: Value) -> None:
             for band in loop(task * bands_per_task, minimum((task + 1) * bands_per_task, bands)):
                 for row in loop(0, rows.height):

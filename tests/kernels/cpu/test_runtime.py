@@ -1,41 +1,65 @@
 """The thread pool and the cache of object code."""
 
 import concurrent.futures
-import ctypes
 import os
 import subprocess
 import sys
 import time
 
+import jax
 import numpy as np
 import pytest
 
 import jquant_kernels
 from jquant_kernels import JQuantError
-from jquant_kernels.cpu.codegen import flow, jit, pool
+from jquant_kernels.cpu.codegen import ffi, flow, jit, pool
 from jquant_kernels.cpu.codegen.isa import Portable
-from jquant_kernels.cpu.codegen.module import Module
-from jquant_kernels.cpu.codegen.pointers import Pointer
+from jquant_kernels.cpu.codegen.pointers import stack
 from jquant_kernels.samples import random_weight
 from tests.kernels import checks
-from tests.kernels.cpu import suite
+from tests.kernels.cpu import harness, suite
 
 
-def counting_job():
-    """A function that adds 1 to each element of an array, one task for each, `rounds` times over."""
-    module = Module()
-    with flow.function(module, "count", 3) as (address, size, rounds):
+class Counting(ffi.Handler):
+    """Each of `rounds` jobs adds 1 to every element, in a task of its own."""
+
+    def emit(self, frame):
+        rounds = frame.attribute("rounds", np.int64)
+        counts, (size,) = frame.result("counts", np.int32, None)
+        counts.clear(size)
         for _ in flow.loop(0, rounds):
-            pool.parallel(size)(lambda index: (Pointer.at(address, np.int64) + index).atomic("add", 1))
-    entry = jit.link(jit.compile_object(str(module), Portable()), ["count"], pool.symbols())["count"]
-    count = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 3)(entry)
+            frame.parallel(size)(lambda index: (counts + index).atomic("add", 1))
 
-    def run(size, rounds):
-        counts = np.zeros(size, np.int64)
-        count(counts.ctypes.data, size, rounds)
-        return (counts == rounds).all()
 
-    return run
+def counting_call(size, rounds):
+    results = [jax.ShapeDtypeStruct((size,), np.int32)]
+    return [], results, None, {"rounds": np.int64(rounds)}
+
+
+def counts_in_xla(size, rounds):
+    *call, attributes = counting_call(size, rounds)
+    return (np.asarray(Counting(isa=Portable()).call(*call, **attributes)) == rounds).all()
+
+
+def counts_outside_xla(size, rounds):
+    return (harness.run_fenced(Counting(isa=Portable()), *counting_call(size, rounds)) == rounds).all()
+
+
+class Meeting(ffi.Handler):
+    """Two tasks that each wait up to 20 seconds for the other to begin."""
+
+    def emit(self, frame):
+        met, (size,) = frame.result("met", np.int32, 2)
+        arrivals = stack(np.int64)
+        arrivals.store(0)
+
+        @frame.parallel(size)
+        def meet(index):
+            arrivals.atomic("add", 1)
+            for _ in flow.loop(0, 20_000):
+                with flow.when(arrivals.atomic_load() < 2):
+                    flow.call("usleep", 1000)
+            (met + index).store(arrivals.atomic_load().astype(np.int32))
 
 
 def in_new_process(function, threads):
@@ -60,21 +84,29 @@ def write_results():
 
 
 def stress_and_fork():
-    run = counting_job()
+    sizes = [1, 2, 3, 7, 64, 1000]
     with concurrent.futures.ThreadPoolExecutor(3) as executor:
-        assert all(executor.map(run, [0, 1, 2, 3, 7, 64, 1000], [2000] * 7))
-        running = executor.submit(run, 100, 20_000)
-        child = os.fork()
+        for counts in (counts_in_xla, counts_outside_xla):
+            assert all(executor.map(counts, sizes, [2000] * len(sizes)))
+        running = executor.submit(counts_in_xla, 1000, 20_000)
+        time.sleep(0.05)
+        with jit.LOCK:
+            child = os.fork()
         if not child:
-            os._exit(not run(100, 1000))
+            os._exit(not counts_outside_xla(100, 1000))
         assert os.waitpid(child, 0)[1] == 0
         assert running.result()
 
     time.sleep(0.1)
     before = time.process_time()
     time.sleep(0.3)
-    assert time.process_time() - before < 0.1, "workers spin while idle"
-    assert run(1000, 10)
+    assert time.process_time() - before < 0.1, "helpers spin while idle"
+
+
+@pytest.mark.skipif(pool.thread_count() < 2, reason="needs two processors")
+def test_xla_lends_a_thread():
+    met = Meeting(isa=Portable()).call([], [jax.ShapeDtypeStruct((2,), np.int32)])
+    assert met.tolist() == [2, 2]
 
 
 def test_each_task_runs_once_among_other_callers_and_after_a_fork():

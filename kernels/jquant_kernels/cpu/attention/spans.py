@@ -12,7 +12,6 @@ from jquant_kernels.cpu.codegen.ffi import Frame
 from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.isa import LANES
 from jquant_kernels.cpu.codegen.pointers import Pointer, Variable, stack
-from jquant_kernels.cpu.codegen.pool import parallel
 from jquant_kernels.cpu.codegen.tiles import Sums, load_vectors, store_vectors, sum_each
 from jquant_kernels.cpu.codegen.values import Value, ceil_div, maximum, minimum, multiply_add, where
 from jquant_kernels.cpu.codegen.vectors import exp, first_lanes, load_some, store_some, zeros
@@ -47,11 +46,11 @@ class SpanAttention(Attention):
             longest.value = maximum(longest.value, problem.query(sequence * problem.kv_heads, self.queries - 1).end)
         spans = ceil_div(longest.value, _SPAN)
 
-        @parallel(problem.batch * problem.kv_heads * spans)
+        @frame.parallel(problem.batch * problem.kv_heads * spans)
         def attend(task: Value) -> None:
             self._attend(problem, *divmod(task, spans), partials + task * self.queries)
 
-        @parallel(problem.batch)
+        @frame.parallel(problem.batch)
         def merge(sequence: Value) -> None:
             for key_head in loop(sequence * problem.kv_heads, (sequence + 1) * problem.kv_heads):
                 for number in loop(0, self.queries):

@@ -9,7 +9,6 @@ from jquant_kernels.cpu.codegen.ffi import Frame
 from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.isa import LANES
 from jquant_kernels.cpu.codegen.pointers import Variable, stack
-from jquant_kernels.cpu.codegen.pool import parallel
 from jquant_kernels.cpu.codegen.tiles import Sums, load_vectors, store_vectors, transposing
 from jquant_kernels.cpu.codegen.values import Value, ceil_div, maximum, minimum, multiply_add
 from jquant_kernels.cpu.codegen.vectors import exp, load_some, zeros
@@ -28,7 +27,7 @@ class TiledAttention(Attention):
         problem = Problem(frame, self)
         tiles = ceil_div(problem.queries_per_head, self.width * LANES)
 
-        @parallel(problem.batch * problem.kv_heads * tiles)
+        @frame.parallel(problem.batch * problem.kv_heads * tiles)
         def attend(task: Value) -> None:
             key_head, tile = divmod(task, tiles)
             _Tile(problem, self.width, key_head, tile * (self.width * LANES)).attend()
