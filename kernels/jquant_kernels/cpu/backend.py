@@ -124,7 +124,8 @@ class CpuBackend(Backend):
             encoding=Encoding.of(weight),
             inputs=inputs,
             height=height,
-            width=1 if height == 1 else width,
+            # A single band waits for memory, which is fastest in one stream.
+            width=1 if x.shape[-2] <= most_rows else width,
             has_bias=has_bias,
             is_stack=weight.ndim == 3,
         )

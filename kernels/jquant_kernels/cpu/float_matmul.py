@@ -124,7 +124,7 @@ class StreamedMatmul(FloatMatmul):
         for column in loop(0, whole, LANES):
             # Memory is fastest in order, so the next rows are fetched one after another.
             for offset in range(0, len(rows) * LANES, CACHE_LINE // self.dtype.itemsize):
-                (rows[0] + (length + column) * len(rows) + offset).prefetch(2)
+                (rows[0] + (length + column) * len(rows) + offset).prefetch()
             yield column, LANES, [widen(self.isa, (row + column).load(LANES)) for row in rows]
         with when(whole < length):
             yield whole, length - whole, [widen(self.isa, load_some(row + whole, length - whole)) for row in rows]
@@ -161,7 +161,7 @@ class TiledMatmul(FloatMatmul):
         for index in loop(0, depth):
             for at in range(0, stride, LANES):
                 source = call.weight + (start + index) * call.n + output + at
-                (source + _DEPTH * call.n).prefetch(2)
+                (source + _DEPTH * call.n).prefetch()
                 (tile + index * stride + at).store(widen(self.isa, load_some(source, call.n - output - at)))
 
     def _fill_transposed(self, call: _Operands, tile: Pointer, start: Value, depth: Value, output: Value) -> None:
@@ -170,7 +170,7 @@ class TiledMatmul(FloatMatmul):
             for index in loop(0, depth, LANES):
                 for row, square in transposing(tile + index * stride + at, stride):
                     source = call.weight + minimum(output + at + row, call.n - 1) * call.k + start + index
-                    (source + _DEPTH).prefetch(2)
+                    (source + _DEPTH).prefetch()
                     square.store(widen(self.isa, load_some(source, depth - index)))
 
     def _add_to_result(self, call: _Operands, sums: Pointer, first_row: Value, output: Value, is_first: Value) -> None:

@@ -104,14 +104,13 @@ class Matmul(Handler):
                             store_some(target + column, multiply_add(total, products.factor, addend), outputs - column)
 
     def _multiply(self, weights: Weights, panels: list[Value], accumulate: Accumulate) -> Sums:
-        # One row keeps pace with memory. More rows take long enough to fetch the whole next strip.
-        is_streaming = self.height * self.width == 1
+        # Single panels are one stream. A wider strip is several, so each panel fetches its place in the next strip.
         blocks_ahead = constant(_PREFETCH_BYTES // (CACHE_LINE * self.encoding.format.bits))
-        blocks_ahead = blocks_ahead if is_streaming else weights.blocks * self.width
+        blocks_ahead = blocks_ahead if self.width == 1 else weights.blocks * self.width
         groups_ahead = ceil_div(blocks_ahead, weights.blocks_per_group) + 2
         totals = Sums(self.height, self.width)
         for index, blocks in weights.walk(panels):
             for block in blocks:
-                block.prefetch(blocks_ahead, groups_ahead, 1 if is_streaming else 2)
+                block.prefetch(blocks_ahead, groups_ahead)
             totals.values = accumulate(index, blocks, totals.values)
         return totals

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +30,7 @@ class Encoding:
     @classmethod
     def of(cls, weight: QArray) -> "Encoding":
         check_format(weight)
-        zero_dtype = None if weight.zero is None or not weight.format.zero else np.dtype(weight.zero.dtype)
+        zero_dtype = np.dtype(np.uint8 if weight.zero is None else weight.zero.dtype) if weight.format.zero else None
         format = dataclasses.replace(weight.format, group_size=None)
         return cls(format=format, scale_dtype=np.dtype(weight.scale.dtype), zero_dtype=zero_dtype)
 
@@ -134,13 +133,13 @@ class Block:
     def factor(self) -> Value:
         return constant(1, np.float32, LANES) if self.weights.format.zero == "shift" else self.scale()
 
-    def prefetch(self, blocks_ahead: Value, groups_ahead: Value, level: Literal[1, 2]) -> None:
+    def prefetch(self, blocks_ahead: Value, groups_ahead: Value) -> None:
         bits = self.weights.format.bits
         for word in range(bits):
-            (self.words + blocks_ahead * (bits * LANES) + word * LANES).prefetch(level)
+            (self.words + blocks_ahead * (bits * LANES) + word * LANES).prefetch()
         for leaf in (self.weights.scale, self.weights.zero):
             if leaf is not None:
-                (leaf + groups_ahead * LANES + self.group).prefetch(level)
+                (leaf + groups_ahead * LANES + self.group).prefetch()
 
     def _load(self, source: Pointer) -> Value:
         return source.load(LANES) if self.lane is None else (source + self.lane).load().splat(LANES)

@@ -36,6 +36,7 @@ def test_kernels_stop_at_the_end_of_each_buffer(backend, monkeypatch):
         ("`scale`", lambda weight: {"format": dataclasses.replace(weight.format, group_size=64)}),
         ("`table`", lambda weight: {"table": weight.table[:8]}),
         ("`table`", lambda weight: {"table": None}),
+        ("`zero`", lambda weight: {"format": QFormat(bits=4, group_size=32, zero="point")}),
     ],
 )
 def test_leaves_must_fit_the_weight(backend, match, change):

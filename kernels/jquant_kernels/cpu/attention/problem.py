@@ -78,7 +78,7 @@ class CacheBuffer:
 
     def prefetch(self, slot: Value) -> None:
         for offset in range(0, self.kernel.head_dim, CACHE_LINE // self.data.dtype.itemsize):
-            (self.data + slot * self.kernel.head_dim + offset).prefetch(2)
+            (self.data + slot * self.kernel.head_dim + offset).prefetch()
 
 
 class Problem:

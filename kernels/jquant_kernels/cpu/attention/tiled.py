@@ -34,7 +34,7 @@ class TiledAttention(Attention):
 
 
 class _Tile:
-    """In every array but `rows`, the last axis is the queries."""
+    """In every array but `rows`, which holds widened keys or values, the last axis is the queries."""
 
     def __init__(self, problem: Problem, width: int, key_head: Value, first_query: Value) -> None:
         self.problem, self.width, self.key_head, self.first_query = problem, width, key_head, first_query

@@ -57,9 +57,9 @@ class Pointer:
         arguments = f"<{lanes} x ptr> align 1 {addresses}, {constant(1, np.bool_, lanes)}, {result} poison"
         return instruction(f"call {result} @llvm.masked.gather({arguments})", self.dtype, lanes)
 
-    def prefetch(self, level: Literal[1, 2] = 1) -> None:
-        """Asks for this line in the given level of cache. The address need not be valid."""
-        effect("prefetch", self, "i32 0", f"i32 {4 - level}", "i32 1")
+    def prefetch(self) -> None:
+        """Asks for this line in the second-level cache. The address need not be valid."""
+        effect("prefetch", self, "i32 0", "i32 2", "i32 1")
 
     def copy_from(self, source: "Pointer", count: Operand) -> None:
         effect("memcpy", self, source, unify(count)[0] * self.dtype.itemsize, "i1 false")
