@@ -1,0 +1,101 @@
+"""A checkpoint's tensors under tidy names, with a record of which were used."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+
+import jax.numpy as jnp
+import numpy as np
+
+from jquant.checkpoints.linear import Linear
+from jquant.checkpoints.tensors import LazyTensor
+from jquant.errors import CheckpointError
+
+_OLD_SPELLINGS = {
+    "gamma": "weight",
+    "beta": "bias",
+    "parametrizations.weight.original0": "weight_g",
+    "parametrizations.weight.original1": "weight_v",
+}
+_OLD_ENDING = re.compile(rf"(?<=\.)({'|'.join(map(re.escape, _OLD_SPELLINGS))})$")
+
+
+class Source:
+    """`prefixes` are dropped from the names: the same model is saved with and without them."""
+
+    def __init__(self, tensors: dict[str, LazyTensor], prefixes: tuple[str, ...]) -> None:
+        self._tensors = tensors
+        self._saved_names: dict[str, str] = {}
+        self._used: set[str] = set()
+        leading = re.compile(f"^(?:{'|'.join(map(re.escape, prefixes))})*")
+        for saved in tensors:
+            name = _OLD_ENDING.sub(lambda match: _OLD_SPELLINGS[match[0]], leading.sub("", saved))
+            if (other := self._saved_names.setdefault(name, saved)) != saved:
+                raise CheckpointError(f"The checkpoint has both {other} and {saved}, which name the same tensor.")
+        self._modules = {name.rpartition(".")[0] for name in self._saved_names}
+
+    def __contains__(self, name: str) -> bool:
+        """Whether the checkpoint has a tensor or a layer of this name."""
+        return name in self._saved_names or name in self._modules
+
+    def has_weight(self, layer: str) -> bool:
+        return f"{layer}.weight" in self._saved_names
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._tensors[self._saved_name(name)].shape
+
+    def tensor(self, name: str) -> np.ndarray:
+        saved = self._saved_name(name)
+        self._used.add(name)
+        array = self._tensors[saved].read()
+        if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize < 2:
+            raise CheckpointError(f"{saved} has dtype {array.dtype}; expected float32, float16 or bfloat16.")
+        return array.astype(np.float32) if array.dtype == np.float64 else array
+
+    def linear(self, name: str) -> Linear:
+        """The layer of this name, or the bare tensor. `layer.weight` is the layer without its bias."""
+        if name in self._saved_names:
+            return Linear(self._saved_names[name], self.tensor(name))
+        weight = self.tensor(f"{name}.weight")
+        bias = self.tensor(f"{name}.bias") if f"{name}.bias" in self._saved_names else None
+        return Linear(self._saved_names[f"{name}.weight"], weight, bias)
+
+    def same_weights(self, first: str, second: str) -> bool:
+        """Whether two layers hold equal weights. It does not count as using them."""
+        left, right = (self._tensors[self._saved_name(f"{name}.weight")] for name in (first, second))
+        return left.shape == right.shape and np.array_equal(left.read(), right.read())
+
+    def check_claims(self, claimed: Iterable[str], ignored: Iterable[str]) -> None:
+        """Fails before anything is read if a claimed layer is absent, or a tensor belongs to none."""
+        claimed = dict.fromkeys(claimed)
+        if missing := [name for name in claimed if name not in self]:
+            raise CheckpointError(f"The checkpoint is missing {_listed([_tensor_name(name) for name in missing])}.")
+
+        def is_claimed(name: str) -> bool:
+            return bool(name) and (name in claimed or is_claimed(name.rpartition(".")[0]))
+
+        self._reject([name for name in self._saved_names if not is_claimed(name)], ignored)
+
+    def check_all_used(self, ignored: Iterable[str]) -> None:
+        self._reject([name for name in self._saved_names if name not in self._used], ignored)
+
+    def _reject(self, names: list[str], ignored: Iterable[str]) -> None:
+        patterns = tuple(ignored)
+        unused = [self._saved_names[name] for name in names if not any(fnmatch.fnmatchcase(name, p) for p in patterns)]
+        if unused:
+            raise CheckpointError(
+                f"The checkpoint has unused tensors, which its config does not account for: {_listed(unused)}."
+            )
+
+    def _saved_name(self, name: str) -> str:
+        if name not in self._saved_names:
+            raise CheckpointError(f"The checkpoint is missing {name}.")
+        return self._saved_names[name]
+
+
+def _tensor_name(name: str) -> str:
+    return name if name.endswith(("weight", "bias")) else f"{name}.weight"
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

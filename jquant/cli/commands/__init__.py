@@ -1,0 +1,1 @@
+"""A module for each command, holding a function of the same name."""

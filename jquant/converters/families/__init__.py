@@ -1,0 +1,1 @@
+"""A module for each family and its relatives. Importing one registers it."""

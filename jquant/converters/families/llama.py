@@ -1,0 +1,74 @@
+"""Llama, and the parts of it that its relatives reuse."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jquant import specs
+from jquant.converters.decoder import decoder, tasks
+from jquant.converters.positions import rotary
+from jquant.converters.registry import Checkpoint, Conversion, register
+from jquant.converters.rules import Rule, fuse
+from jquant.converters.settings import activation, require
+
+BLOCK_RULES: dict[str, Rule] = {
+    "attention_norm": "input_layernorm",
+    "attention.qkv": fuse("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "attention.output": "self_attn.o_proj",
+    "feed_forward_norm": "post_attention_layernorm",
+    "feed_forward.up": fuse("mlp.gate_proj", "mlp.up_proj"),
+    "feed_forward.down": "mlp.down_proj",
+}
+
+
+def norm(config: Any) -> specs.RMSNorm:
+    return specs.RMSNorm(epsilon=config.rms_norm_eps)
+
+
+def attention(config: Any, rope_parameters: Mapping[str, Any] | None = None) -> specs.SelfAttention:
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    rope = rope_parameters or config.rope_parameters
+    bias = getattr(config, "attention_bias", False)
+    return specs.SelfAttention(
+        num_heads=config.num_attention_heads,
+        num_kv_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
+        head_dim=head_dim,
+        causal=True,
+        qkv_bias=bias,
+        output_bias=bias,
+        position=rotary(rope, int(head_dim * rope.get("partial_rotary_factor", 1)), config.max_position_embeddings),
+    )
+
+
+def feed_forward(config: Any) -> specs.FeedForward:
+    bias = getattr(config, "mlp_bias", False)
+    return specs.FeedForward(
+        hidden=config.intermediate_size, activation=activation(config.hidden_act), gated=True, bias=bias
+    )
+
+
+def llama_like(
+    checkpoint: Checkpoint, blocks: Sequence[specs.BlockSpec], block_rules: Mapping[str, Rule], **overrides: Any
+) -> Conversion:
+    """A decoder with Llama's names outside its blocks. `overrides` are arguments of `decoder`."""
+    config = checkpoint.config
+    defaults: dict[str, Any] = {
+        "final_norm": norm(config),
+        "table": "embed_tokens",
+        "rules": {"decoder.final_norm": "norm"},
+    }
+    return decoder(
+        checkpoint,
+        width=config.hidden_size,
+        blocks=blocks,
+        layers="layers",
+        block_rules=block_rules,
+        **defaults | overrides,
+    )
+
+
+@register("llama", tasks("Llama"))
+def llama(checkpoint: Checkpoint) -> Conversion:
+    config = checkpoint.config
+    require(config, rope_interleaved=False)
+    block = specs.pre_norm(norm(config), attention=attention(config), feed_forward=feed_forward(config))
+    return llama_like(checkpoint, [block] * config.num_hidden_layers, BLOCK_RULES)

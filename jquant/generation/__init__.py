@@ -1,0 +1,5 @@
+"""Compiled text generation."""
+
+from jquant.generation.api import Generated, generate, stream
+
+__all__ = ["Generated", "generate", "stream"]

@@ -1,0 +1,60 @@
+import jax
+from flax import nnx
+
+from jquant import specs
+from jquant.nn.attention import CrossAttention, SelfAttention
+from jquant.nn.context import Context
+from jquant.nn.convolution import GatedConvolution
+from jquant.nn.feed_forward import Experts, FeedForward
+from jquant.nn.norm import Norm, normalize
+
+
+class Block(nnx.Module):
+    """Stages of residual branches.
+
+    A branch called `attention` is the attribute of that name. Its norms are `attention_norm` on the input,
+    `attention_output_norm` on the output and `attention_post_norm` after the residual sum.
+    """
+
+    def __init__(self, spec: specs.BlockSpec, width: int, index: int) -> None:
+        self.spec = spec
+        norms: dict[str, specs.Norm | None] = {}
+        for stage in spec.stages:
+            for branch in stage.branches:
+                setattr(self, branch.name, _build(branch.body, width, f"{index}.{branch.name}"))
+                norms |= {f"{branch.name}_norm": branch.norm, f"{branch.name}_output_norm": branch.output_norm}
+            first = stage.branches[0]
+            norms |= {f"{first.name}_norm": stage.norm or first.norm, f"{first.name}_post_norm": stage.post_norm}
+        for name, norm in norms.items():
+            if norm is not None:
+                setattr(self, name, Norm(norm, width))
+
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        """`x` is float32 in every model: the residual stream needs the range and the precision."""
+        for stage in self.spec.stages:
+            first = stage.branches[0].name
+            shared = x if stage.norm is None else self._normalize(f"{first}_norm", x)
+            for branch in stage.branches:
+                y = shared if branch.norm is None else self._normalize(f"{branch.name}_norm", shared)
+                y = getattr(self, branch.name)(y.astype(context.dtype), context)
+                y = self._normalize(f"{branch.name}_output_norm", y)
+                x += y if branch.scale == 1 else y * branch.scale
+            x = self._normalize(f"{first}_post_norm", x)
+        return x
+
+    def _normalize(self, name: str, x: jax.Array) -> jax.Array:
+        return normalize(getattr(self, name, None), x)
+
+
+def _build(body: specs.Body, width: int, slot: str) -> nnx.Module:
+    match body:
+        case specs.SelfAttention():
+            return SelfAttention(body, width, slot)
+        case specs.CrossAttention():
+            return CrossAttention(body, width, slot)
+        case specs.FeedForward():
+            return FeedForward(body, width)
+        case specs.Experts():
+            return Experts(body, width)
+        case specs.GatedConvolution():
+            return GatedConvolution(body, width)

@@ -1,0 +1,103 @@
+"""A front end and its blocks: an encoder or a decoder."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jquant import specs
+from jquant.cache import Cache
+from jquant.models.block import Block
+from jquant.models.downsampler import Downsampler
+from jquant.models.frontends import build_frontend, embed
+from jquant.models.io import Output, StackInputs
+from jquant.models.padding import length_mask, reorder, tokens_first
+from jquant.nn.context import Context
+from jquant.nn.dense import Embed
+from jquant.nn.norm import normalize, optional_norm
+from jquant.nn.positions import RelativeBuckets, slot_distances
+from jquant_kernels import BackendName
+
+Body = TypeVar("Body", bound=nnx.Module)
+
+
+class Stack(nnx.Module):
+    def __init__(self, spec: specs.StackSpec, vocabulary: specs.Vocabulary | None) -> None:
+        self.frontend = build_frontend(spec.frontend, spec.width, vocabulary)
+        self.position = None if spec.shared_position is None else RelativeBuckets(spec.shared_position)
+        self.blocks = nnx.List(Block(block, spec.width, index) for index, block in enumerate(spec.blocks))
+        self.final_norm = optional_norm(spec.final_norm, spec.width)
+        self.downsampler = None if spec.downsampler is None else Downsampler(spec.downsampler, spec.width)
+
+    def bodies(self, kind: type[Body]) -> Iterator[Body]:
+        for block in self.blocks:
+            for branch in block.spec.branches:
+                if isinstance(body := getattr(block, branch.name), kind):
+                    yield body
+
+    def __call__(
+        self,
+        inputs: StackInputs,
+        embedding: Embed | None,
+        dtype: np.dtype,
+        backend: BackendName,
+        *,
+        cache: Cache | None = None,
+        encoded: Output | None = None,
+        output_hidden_states: bool = False,
+        output_cross_attentions: bool = False,
+    ) -> Output:
+        batch = jax.tree.leaves(inputs)[0].shape[0]
+        starts = jnp.zeros(batch, jnp.int32) if cache is None else cache.lengths
+        embedded = embed(self.frontend, inputs, embedding, starts, dtype)
+        x, counts = embedded.hidden, embedded.counts
+        context = Context(
+            dtype=dtype,
+            backend=backend,
+            starts=starts,
+            lengths=starts + counts if inputs.lengths is None else inputs.lengths,
+            positions=jnp.arange(x.shape[1])[None] if embedded.positions is None else embedded.positions,
+            cross_attentions=[] if output_cross_attentions else None,
+        )
+        if cache is not None:
+            context.buffers, context.memory_lengths = cache.layers | cache.memory, cache.memory_lengths
+        elif encoded is not None:
+            context.memory, context.memory_lengths = as_memory(encoded, dtype)
+        if self.position is not None:
+            distances = slot_distances(context, x.shape[1], x.shape[1] if cache is None else cache.capacity)
+            context.shared_bias = self.position.score_bias(distances, None)
+
+        states = []
+        for block in self.blocks:
+            states.append(x)
+            x = block(x, context)
+        x = normalize(self.final_norm, x)
+        states.append(x)
+        if self.downsampler is not None:
+            x, counts = self.downsampler(x, context)
+        if cache is not None:
+            assert context.buffers is not None
+            layers = {slot: context.buffers[slot] for slot in cache.layers}
+            cache = dataclasses.replace(cache, layers=layers, lengths=starts + counts)
+            # Under `jit` an overflow cannot raise, and it must not pass for a result.
+            x = jnp.where(cache.lengths[:, None, None] <= cache.capacity, x, jnp.nan)
+
+        as_given = None if embedded.order is None else jnp.argsort(embedded.order, axis=1)
+        weights = [reorder(heads.swapaxes(1, 2), as_given).swapaxes(1, 2) for heads in context.cross_attentions or ()]
+        return Output(
+            last_hidden_state=reorder(x, as_given).astype(dtype),
+            attention_mask=reorder(length_mask(counts, x.shape[1]), as_given),
+            hidden_states=tuple(reorder(state, as_given) for state in states) if output_hidden_states else None,
+            cross_attentions=tuple(weights) or None,
+            past_key_values=cache,
+        )
+
+
+def as_memory(encoded: Output, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """An encoder's output with its padding last, and its lengths."""
+    mask = encoded.attention_mask
+    return reorder(encoded.last_hidden_state, tokens_first(mask)).astype(dtype), mask.sum(1, dtype=jnp.int32)

@@ -1,0 +1,93 @@
+"""Self-attention and attention over an encoder's output."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+import jquant_kernels
+from jquant import specs
+from jquant.nn.context import Context
+from jquant.nn.dense import Dense
+from jquant.nn.norm import normalize, optional_norm
+from jquant.nn.positions import attention_position, slot_distances
+from jquant_kernels import AttentionOptions, KeyValues
+
+
+class SelfAttention(nnx.Module):
+    """`slot` names this layer's buffers in the cache."""
+
+    def __init__(self, spec: specs.SelfAttention, width: int, slot: str) -> None:
+        self.spec, self.slot = spec, slot
+        query_width, key_width = spec.num_heads * spec.head_dim, spec.num_kv_heads * spec.head_dim
+        self.qkv = Dense(width, (query_width, key_width, key_width), use_bias=spec.qkv_bias)
+        self.output = Dense(query_width, width, use_bias=spec.output_bias)
+        self.query_norm = optional_norm(spec.head_norm, spec.head_dim)
+        self.key_norm = optional_norm(spec.head_norm, spec.head_dim)
+        self.position = attention_position(spec.position)
+
+    def empty_buffers(self, batch: int, capacity: int, dtype: DTypeLike) -> KeyValues:
+        return KeyValues.zeros(batch, self.spec.num_kv_heads, capacity, self.spec.head_dim, dtype)
+
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        spec = self.spec
+        batch, count, _ = x.shape
+        heads = self.qkv(x).reshape(batch, count, -1, spec.head_dim)
+        if spec.clip is not None:
+            heads = jnp.clip(heads, -spec.clip, spec.clip)
+        queries, keys, values = jnp.split(heads, (spec.num_heads, spec.num_heads + spec.num_kv_heads), axis=2)
+        queries = self.position.rotate(normalize(self.query_norm, queries), context).astype(x.dtype)
+        keys = self.position.rotate(normalize(self.key_norm, keys), context).astype(x.dtype)
+        if context.buffers is None:
+            seen = _as_buffers(keys, values)
+        else:
+            seen = context.buffers[self.slot] = jquant_kernels.append(
+                context.buffers[self.slot], keys, values, context.starts, backend=context.backend
+            )
+        options = AttentionOptions(scale=_scale(spec), causal=spec.causal, window=spec.window, soft_cap=spec.soft_cap)
+        bias = context.shared_bias
+        if bias is None:
+            bias = self.position.score_bias(slot_distances(context, count, seen.capacity), queries * options.scale)
+        # Padding comes last, so causality alone hides it.
+        ends = context.starts + count if spec.causal else context.lengths
+        mixed = jquant_kernels.attention(queries, seen, ends, options, bias=bias, backend=context.backend)
+        return self.output(mixed.reshape(batch, count, -1))
+
+
+class CrossAttention(nnx.Module):
+    def __init__(self, spec: specs.CrossAttention, width: int, slot: str) -> None:
+        self.spec, self.slot = spec, slot
+        inner = spec.num_heads * spec.head_dim
+        self.query = Dense(width, inner, use_bias=spec.bias)
+        self.key_value = Dense(spec.memory_width, (inner, inner), use_bias=spec.bias)
+        self.output = Dense(inner, width, use_bias=spec.bias)
+
+    def project(self, memory: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Keys and values `[B, S, H, head_dim]`."""
+        keys, values = jnp.split(self.key_value(memory).reshape(*memory.shape[:2], -1, self.spec.head_dim), 2, axis=2)
+        return keys, values
+
+    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+        batch, count, _ = x.shape
+        queries = self.query(x).reshape(batch, count, -1, self.spec.head_dim)
+        if context.memory is None:
+            assert context.buffers is not None
+            seen = context.buffers[self.slot]
+        else:
+            seen = _as_buffers(*self.project(context.memory))
+        assert context.memory_lengths is not None
+        options = AttentionOptions(scale=_scale(self.spec), causal=False)
+        if context.cross_attentions is not None:
+            scores = jnp.einsum("bthd,bhsd->bhts", queries, seen.keys, preferred_element_type=jnp.float32)
+            filled = jnp.arange(seen.capacity) < context.memory_lengths[:, None, None, None]
+            context.cross_attentions.append(jax.nn.softmax(scores * options.scale, where=filled))
+        mixed = jquant_kernels.attention(queries, seen, context.memory_lengths, options, backend=context.backend)
+        return self.output(mixed.reshape(batch, count, -1))
+
+
+def _as_buffers(keys: jax.Array, values: jax.Array) -> KeyValues:
+    return KeyValues(keys=keys.swapaxes(1, 2), values=values.swapaxes(1, 2))
+
+
+def _scale(spec: specs.SelfAttention | specs.CrossAttention) -> float:
+    return spec.head_dim**-0.5 if spec.scale is None else spec.scale

@@ -1,0 +1,31 @@
+import dataclasses
+
+import jax
+import numpy as np
+
+from jquant_kernels import BackendName, KeyValues
+
+
+@dataclasses.dataclass(kw_only=True)
+class Context:
+    """What the layers of a stack share during one pass. Sequences start at slot 0 and any padding follows them.
+
+    Attributes:
+        starts: `[B]`, the slot of each sequence's first token in this pass.
+        lengths: `[B]`, the length of each whole sequence, without padding.
+        positions: `[B, T]`, what position encodings see.
+        buffers: keys and values by layer, which layers read and replace. None if the pass has no cache.
+        memory: `[B, S, D]`, the encoder's output, if `buffers` does not hold its keys and values.
+        cross_attentions: if a list, each cross-attention appends its weights `[B, H, T, S]`.
+    """
+
+    dtype: np.dtype
+    backend: BackendName
+    starts: jax.Array
+    lengths: jax.Array
+    positions: jax.Array
+    buffers: dict[str, KeyValues] | None = None
+    shared_bias: jax.Array | None = None
+    memory: jax.Array | None = None
+    memory_lengths: jax.Array | None = None
+    cross_attentions: list[jax.Array] | None = None

@@ -1,0 +1,93 @@
+"""The leaves of a model: modules that hold one weight and perhaps a bias."""
+
+from collections.abc import Iterator
+from typing import ClassVar, Literal, TypeAlias
+
+import jax
+import numpy as np
+from flax import nnx
+
+import jquant_kernels
+from jquant_kernels import BackendName, QArray
+
+Role: TypeAlias = Literal["dense", "embedding", "head"]
+Weight: TypeAlias = np.ndarray | jax.Array | QArray
+
+
+class QParam(nnx.Variable[QArray]):
+    """A quantized weight. It is no `nnx.Param`, so `nnx.grad` and optimizers leave it alone."""
+
+
+class Layer(nnx.Module):
+    """Holds placeholders until `assign` fills it.
+
+    Attributes:
+        weight_shape: the weight's shape with the output axis first, as checkpoints and `QArray` have it.
+        role: which of a scheme's recipes quantizes the weight; None keeps it float.
+    """
+
+    weight_name: ClassVar[str] = "weight"
+
+    def __init__(self, weight_shape: tuple[int, ...], *, use_bias: bool = False, role: Role | None = None) -> None:
+        self.weight_shape = weight_shape
+        self.role = role
+        self.backend: BackendName | Literal["auto"] = "auto"
+        stored_shape = weight_shape[::-1] if self.weight_name == "kernel" else weight_shape
+        setattr(self, self.weight_name, nnx.Param(jax.ShapeDtypeStruct(stored_shape, np.float32)))
+        self.bias: nnx.Param[jax.Array] | None = (
+            nnx.Param(jax.ShapeDtypeStruct(weight_shape[:1], np.float32)) if use_bias else None  # type: ignore[arg-type]
+        )
+
+    def stored_weight(self) -> jax.Array | QArray:
+        return getattr(self, self.weight_name).get_value()
+
+    def float_weight(self) -> jax.Array:
+        """The weight of a layer that is never quantized."""
+        return getattr(self, self.weight_name).get_value()
+
+    def add_bias(self, x: jax.Array) -> jax.Array:
+        return x if self.bias is None else x + self.bias.get_value()
+
+    def stored_bias(self) -> jax.Array | None:
+        return None if self.bias is None else self.bias.get_value()
+
+    def assign(self, weight: Weight, bias: np.ndarray | jax.Array | None = None, *, backend: str = "auto") -> None:
+        """Stores a weight of `weight_shape` where and how the backend reads it. Without a bias, the old one stays."""
+        name = self.backend = jquant_kernels.resolve_backend(backend)
+        for given, shape in ((weight, self.weight_shape), (bias, self.weight_shape[:1])):
+            if given is not None and tuple(given.shape) != shape:
+                raise jquant_kernels.OperandError(f"{type(self).__name__} expects shape {shape}, not {given.shape}.")
+        if bias is not None and self.bias is None:
+            raise jquant_kernels.OperandError(f"This {type(self).__name__} has no bias, but was given one.")
+        if isinstance(weight, QArray):
+            setattr(self, self.weight_name, QParam(jquant_kernels.pack(weight, name)))
+        else:
+            # Vectors are small, and widening them here saves an operation on every call.
+            weight = np.asarray(weight, np.float32 if weight.ndim == 1 else None)
+            stored = weight.T if self.weight_name == "kernel" else weight
+            setattr(self, self.weight_name, nnx.Param(jquant_kernels.place(stored, name)))
+        if bias is not None:
+            self.bias = nnx.Param(jquant_kernels.place(np.asarray(bias, np.float32), name))
+
+    def export(self) -> tuple[np.ndarray | QArray, np.ndarray | None]:
+        """The weight and bias on the host, as `assign` takes them."""
+        weight = self.stored_weight()
+        if isinstance(weight, QArray):
+            return jax.device_get((_unpack(weight), self.stored_bias()))
+        stored, bias = jax.device_get((weight, self.stored_bias()))
+        return (stored.T if self.weight_name == "kernel" else stored), bias
+
+
+_unpack = jax.jit(jquant_kernels.unpack)
+
+
+def layers(model: nnx.Module) -> Iterator[tuple[str, Layer]]:
+    """Every `Layer` of a model, with its dotted path."""
+    for path, module in nnx.iter_modules(model):
+        if isinstance(module, Layer):
+            yield ".".join(map(str, path)), module
+
+
+def weight_bytes(model: nnx.Module) -> int:
+    """The bytes that a model's variables take in memory."""
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(nnx.state(model)))
