@@ -1,0 +1,1 @@
+"""Times text generation on the CPU beside CTranslate2 and llama.cpp."""
