@@ -2,6 +2,7 @@
 
 from typing import TypeVar
 
+import jax.numpy as jnp
 from flax import nnx
 
 import jquant_kernels
@@ -19,7 +20,7 @@ Model = TypeVar("Model", bound=nnx.Module)
 def quantize(model: Model, scheme: str | Scheme) -> Model:
     """A quantized copy of any NNX model. Its `nnx.Linear` and `nnx.Embed` layers become jquant's."""
     scheme = resolve_scheme(scheme)
-    model = nnx.recursive_map(lambda _, node: _adopt(node), model)
+    model = nnx.recursive_map(lambda _, node: _adopt(node), nnx.clone(model))
     found = list(layers(model))
     scheme.check_rules(found)
     chosen = [(path, layer, recipe) for path, layer in found if (recipe := scheme.recipe(path, layer))]
@@ -51,7 +52,8 @@ def _adopt(node: object) -> object:
     """Our layer in place of Flax's. Subclasses stay, since they may compute something else."""
     layer: Dense | Embed
     if type(node) is nnx.Linear:
-        dtype = node.dtype or node.kernel.dtype
+        # Flax promotes the input to the kernel's dtype, which only a float32 kernel can widen.
+        dtype = node.dtype or (jnp.float32 if node.kernel.dtype == jnp.float32 else None)
         layer = Dense(node.in_features, node.out_features, use_bias=node.bias is not None, dtype=dtype)
         layer.kernel, layer.bias = node.kernel, node.bias
     elif type(node) is nnx.Embed:

@@ -12,7 +12,7 @@ from jquant.quantization.schemes import Recipe
 from jquant_kernels import QFormat
 
 # Where a group's largest weight may land, as a share of the grid's lowest level. Negative shares use the other end.
-_LANDINGS = (1.0, 0.94, 1.06, -0.9, -0.85)
+_LANDINGS = (1.0, 0.94, 1.06, -0.9, -0.84, -0.79)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jquant.errors import SchemeError
@@ -21,6 +22,8 @@ _FLOAT16_SCALES = (2.0**-16, 65504.0)
 def quantize_array(matrix: np.ndarray | jax.Array, recipe: Recipe, *, name: str = "The matrix") -> QArray:
     """`matrix` `[..., N, K]`, with a row for each output, in the portable layout on the host."""
     format = recipe.format
+    if matrix.ndim not in (2, 3) or matrix.size == 0 or not jnp.issubdtype(matrix.dtype, jnp.floating):
+        raise SchemeError(f"{name} is {matrix.dtype} {matrix.shape}; expected a float matrix or a stack of them.")
     along_output = format.group_axis == "output"
     matrix = np.asarray(matrix).mT if along_output else np.asarray(matrix)
     *leading, width = matrix.shape
