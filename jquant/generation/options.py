@@ -1,54 +1,77 @@
 """Merges a caller's generation options with the checkpoint's, under transformers' names."""
 
 import dataclasses
-import math
-import numbers
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, Literal
+
+import jax
+import numpy as np
 
 from jquant.errors import InputError
+from jquant.generation import parsing
 
 _DEFAULT_NEW_TOKENS = 20
-# Settings of a checkpoint that do not bear on which tokens come out.
+# These choose how transformers computes or wraps its result, and not what it is.
+_ACCEPTED = {"bos_token_id", "return_dict_in_generate", "use_cache"}
+# Settings of a checkpoint that do not bear on which tokens come out of this function.
 _INERT = {
-    "_from_model_config",
-    "bos_token_id",
-    "cache_implementation",
-    "output_attentions",
-    "output_hidden_states",
-    "output_scores",
-    "return_dict_in_generate",
-    "transformers_version",
-    "use_cache",
+    *("_commit_hash", "_from_model_config", "transformers_version"),
+    *("cache_implementation", "compile_config", "disable_compile", "max_cache_len", "prefill_chunk_size"),
+    *("output_attentions", "output_hidden_states", "output_logits", "output_scores"),
+    *("assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind"),
+    *("num_assistant_tokens", "num_assistant_tokens_schedule"),
+    # Tables and limits that transcription reads.
+    *("alignment_heads", "is_multilingual", "lang_to_id", "task_to_id", "max_initial_timestamp_index"),
+    *("no_timestamps_token_id", "prev_sot_token_id"),
+}
+# Settings of a checkpoint for whoever builds the decoder's prefix.
+_PREFIX_SETTINGS = {
+    *("forced_decoder_ids", "language", "task", "return_timestamps", "condition_on_prev_tokens"),
+    *("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold"),
 }
 # Options that are not implemented, with the value at which each does nothing.
-_NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "repetition_penalty": 1, "no_repeat_ngram_size": 0}
+_NEUTRAL = {
+    **dict.fromkeys(("diversity_penalty", "encoder_no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "num_beam_groups", "typical_p"), 1),
+    **dict.fromkeys(("low_memory", "remove_invalid_values", "return_timestamps", "token_healing"), False),
+    **dict.fromkeys(("output_attentions", "output_hidden_states", "output_logits", "output_scores"), False),
+    "penalty_alpha": 0,
+}
+
+
+def _option(default: Any, parser: parsing.Parser) -> Any:
+    return dataclasses.field(default=default, metadata={"parser": parser})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    max_new_tokens: int | None = None
-    max_length: int | None = None
-    min_new_tokens: int | None = None
-    min_length: int = 0
-    do_sample: bool = False
-    temperature: float = 1.0
-    top_k: int = 50
-    top_p: float = 1.0
-    eos_token_id: tuple[int, ...] = ()
-    pad_token_id: int | None = None
-    decoder_start_token_id: int | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("max_new_tokens", "max_length", "min_new_tokens", "min_length", "top_k"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, numbers.Integral) and 0 <= int(value) < 2**31):
-                raise InputError(f"{name} must be a whole number from 0 to 2**31 - 1, not {value!r}.")
-        if not (isinstance(self.temperature, numbers.Real) and 0 <= self.temperature < math.inf):
-            raise InputError(f"temperature must be 0 or more, not {self.temperature!r}.")
-        if not (isinstance(self.top_p, numbers.Real) and 0 <= self.top_p <= 1):
-            raise InputError(f"top_p must be from 0 to 1, not {self.top_p!r}.")
+    max_new_tokens: int | None = _option(None, parsing.whole(0))
+    max_length: int | None = _option(None, parsing.whole(0))
+    min_new_tokens: int | None = _option(None, parsing.whole(0))
+    min_length: int = _option(0, parsing.whole(0))
+    do_sample: bool = _option(False, parsing.one_of(False, True))
+    temperature: float = _option(1.0, parsing.NOT_NEGATIVE)
+    top_k: int = _option(50, parsing.whole(0))
+    top_p: float = _option(1.0, parsing.SHARE)
+    min_p: float = _option(0.0, parsing.SHARE)
+    num_beams: int = _option(1, parsing.whole(1))
+    length_penalty: float = _option(1.0, parsing.FINITE)
+    early_stopping: bool | Literal["never"] = _option(False, parsing.one_of(False, True, "never"))
+    num_return_sequences: int = _option(1, parsing.whole(1))
+    repetition_penalty: float = _option(1.0, parsing.POSITIVE)
+    no_repeat_ngram_size: int = _option(0, parsing.whole(0))
+    bad_words_ids: tuple[tuple[int, ...], ...] = _option((), parsing.WORDS)
+    suppress_tokens: tuple[int, ...] = _option((), parsing.TOKENS)
+    begin_suppress_tokens: tuple[int, ...] = _option((), parsing.TOKENS)
+    forced_bos_token_id: int | None = _option(None, parsing.whole(0))
+    forced_eos_token_id: tuple[int, ...] = _option((), parsing.TOKENS)
+    renormalize_logits: bool = _option(False, parsing.one_of(False, True))
+    eos_token_id: tuple[int, ...] = _option((), parsing.TOKENS)
+    pad_token_id: int | None = _option(None, parsing.whole(-(2**31)))
+    decoder_start_token_id: int | None = _option(None, parsing.whole(0))
+    cache_dtype: str | None = _option(None, parsing.dtype("int8", "float16", "bfloat16", "float32"))
+    output_logprobs: bool = _option(False, parsing.one_of(False, True))
 
     @property
     def samples(self) -> bool:
@@ -56,40 +79,82 @@ class Options:
 
     @property
     def padding(self) -> int:
-        return next((token for token in (self.pad_token_id, *self.eos_token_id) if token is not None), 0)
+        """What follows a row's end token."""
+        # transformers' beam search takes a padding id of 0 for none.
+        pad = self.pad_token_id if self.num_beams == 1 else self.pad_token_id or None
+        return next((token for token in (pad, *self.eos_token_id) if token is not None), 0)
 
-    def new_token_range(self, prompt_length: int) -> tuple[int, int]:
-        """The fewest and the most tokens that follow a prompt."""
-        fewest = max(self.min_length - prompt_length, 0) if self.min_new_tokens is None else self.min_new_tokens
+    def new_token_range(self, width: int) -> tuple[int, int]:
+        """The fewest and the most tokens that follow a prompt of `width` columns."""
+        fewest = max(self.min_length - width, 0) if self.min_new_tokens is None else self.min_new_tokens
         if self.max_new_tokens is not None:
             return fewest, self.max_new_tokens
         if self.max_length is None:
             return fewest, max(fewest, _DEFAULT_NEW_TOKENS)
-        if self.max_length <= prompt_length:
-            raise InputError(
-                f"The prompt has {prompt_length} tokens and max_length is {self.max_length}; pass max_new_tokens."
-            )
-        return fewest, self.max_length - prompt_length
+        if self.max_length <= width:
+            raise InputError(f"The prompt has {width} tokens and max_length is {self.max_length}; pass max_new_tokens.")
+        return fewest, self.max_length - width
 
 
-def resolve_options(checkpoint: Mapping[str, Any], given: Mapping[str, Any]) -> Options:
-    known = [field.name for field in dataclasses.fields(Options)]
-    given = {name: value for name, value in given.items() if value is not None}
+_PARSERS: dict[str, parsing.Parser] = {field.name: field.metadata["parser"] for field in dataclasses.fields(Options)}
 
-    def unsupported(options: Mapping[str, Any]) -> list[str]:
-        return [name for name, value in options.items() if name not in known and _NEUTRAL.get(name) != value]
 
-    if refused := unsupported(given):
-        raise InputError(f"generate has no option {', '.join(refused)}. It takes {', '.join(known)}, and seed or key.")
-    if ignored := [name for name in unsupported(checkpoint) if name not in _INERT and name not in given]:
-        warnings.warn(f"The checkpoint's generation settings {', '.join(ignored)} are not applied.", stacklevel=2)
-    merged = {name: value for name, value in {**checkpoint, **given}.items() if name in known}
-    if "max_length" in given and "max_new_tokens" not in given:
-        merged.pop("max_new_tokens", None)
-    ends = merged.get("eos_token_id", ())
-    merged["eos_token_id"] = tuple(map(int, [ends] if isinstance(ends, numbers.Integral) else ends))
-    options = Options(**merged)
-    idle = [name for name in ("temperature", "top_k", "top_p") if name in given]
-    if idle and not options.do_sample and "do_sample" not in given and options.temperature > 0:
-        raise InputError(f"{', '.join(idle)} would have no effect on greedy decoding; also pass do_sample=True.")
+def resolve_options(
+    checkpoint: Mapping[str, Any], given: Mapping[str, Any], *, vocabulary: int, has_prefix: bool
+) -> Options:
+    """`given` holds no None. `has_prefix` says whether the caller has built the decoder's prefix."""
+    if refused := _unsupported(given):
+        cure = " For log-probabilities, pass output_logprobs=True." if "output_scores" in refused else ""
+        raise InputError(f"generate has no option {', '.join(refused)}.{cure} It takes {', '.join(_PARSERS)}.")
+    merged = {**checkpoint, **given}
+    for total, new in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
+        if total in given and new not in given:
+            merged.pop(new, None)
+    if "bos_token_id" in merged:
+        merged.setdefault("decoder_start_token_id", merged["bos_token_id"])
+    ignored = [name for name in _unsupported(merged) if name not in _INERT]
+    ignored = [name for name in ignored if not (has_prefix and name in _PREFIX_SETTINGS)]
+    options = Options(**{name: _PARSERS[name](name, value) for name, value in merged.items() if name in _PARSERS})
+    if options.samples and options.num_beams > 1:
+        if "do_sample" in given or "num_beams" in given:
+            raise InputError("Beam search does not sample; pass do_sample=False or num_beams=1.")
+        options, ignored = dataclasses.replace(options, do_sample=False), [*ignored, "do_sample"]
+    _check_combination(options, given)
+    _check_tokens(options, given, vocabulary)
+    if ignored:
+        # Attributed to this file, so that Python shows it once and not once for each caller.
+        warnings.warn(f"The checkpoint's generation settings {', '.join(ignored)} are not applied.", stacklevel=1)
     return options
+
+
+def _unsupported(options: Mapping[str, Any]) -> list[str]:
+    return [
+        name
+        for name, value in options.items()
+        if name not in _PARSERS and name not in _ACCEPTED and not (np.isscalar(value) and _NEUTRAL.get(name) == value)
+    ]
+
+
+def _check_combination(options: Options, given: Collection[str]) -> None:
+    def changed(*names: str) -> str:
+        return ", ".join(name for name in names if name in given and getattr(options, name) != getattr(Options, name))
+
+    idle = changed("temperature", "top_k", "top_p", "min_p")
+    if idle and not options.do_sample and "do_sample" not in given and options.temperature > 0:
+        raise InputError(f"{idle} would have no effect without sampling; also pass do_sample=True.")
+    if (idle := changed("length_penalty", "early_stopping")) and options.num_beams == 1 and "num_beams" not in given:
+        raise InputError(f"{idle} would have no effect without beam search; also pass num_beams.")
+    if not options.samples and options.num_return_sequences > options.num_beams:
+        raise InputError(
+            f"num_return_sequences is {options.num_return_sequences}, but there are only {options.num_beams} beams; "
+            "raise num_beams, or pass do_sample=True."
+        )
+
+
+def _check_tokens(options: Options, given: Collection[str], vocabulary: int) -> None:
+    # A checkpoint may name tokens that its model lacks, as long as they only have to be recognized.
+    recognized = ("eos_token_id", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids")
+    for name in ("forced_bos_token_id", "forced_eos_token_id", *(name for name in recognized if name in given)):
+        tokens = jax.tree.leaves(getattr(options, name))
+        if outside := [token for token in tokens if token >= vocabulary]:
+            raise InputError(f"{name} holds {outside[0]}, which is outside the vocabulary (0 to {vocabulary - 1}).")

@@ -1,19 +1,40 @@
-"""Picks the next token from logits."""
+"""Draws the next token from logits."""
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 
-def sample(logits: jax.Array, key: jax.Array, temperature: jax.Array, top_k: int, top_p: jax.Array) -> jax.Array:
-    """One token for each row of `logits` `[B, V]`. A `top_k` of 0 keeps the whole vocabulary."""
-    tokens = None
-    if 0 < top_k < logits.shape[-1]:
-        logits, tokens = lax.top_k(logits, top_k)
-    logits = (logits - logits.max(-1, keepdims=True)) / temperature
-    logits = lax.cond(top_p < 1, _nucleus, lambda logits, _: logits, logits, top_p)
-    picks = jax.random.categorical(key, logits, mode="low")
-    return picks if tokens is None else jnp.take_along_axis(tokens, picks[:, None], -1)[:, 0]
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Sampler:
+    """Attributes:
+    key: a random key, or a seed for one.
+    top_k: 0 keeps the whole vocabulary.
+    """
+
+    key: jax.Array
+    temperature: jax.Array
+    top_k: int = dataclasses.field(metadata={"static": True})
+    top_p: jax.Array | None
+    min_p: jax.Array | None
+
+    def __call__(self, logits: jax.Array, step: jax.Array) -> jax.Array:
+        """One token for each row of `logits` `[R, V]`."""
+        tokens = None
+        if 0 < self.top_k < logits.shape[-1]:
+            logits, tokens = lax.top_k(logits, self.top_k)
+        logits = (logits - logits.max(-1, keepdims=True)) / self.temperature
+        if self.top_p is not None:
+            logits = _nucleus(logits, self.top_p)
+        if self.min_p is not None:
+            logits = jnp.where(logits >= jnp.log(self.min_p), logits, -jnp.inf)
+        is_seed = self.key.shape == () and jnp.issubdtype(self.key.dtype, jnp.integer)
+        key = jax.random.fold_in(jax.random.key(self.key) if is_seed else self.key, step)
+        picks = jax.random.categorical(key, logits, mode="low")
+        return picks if tokens is None else jnp.take_along_axis(tokens, picks[:, None], -1)[:, 0]
 
 
 def _nucleus(logits: jax.Array, top_p: jax.Array) -> jax.Array:
