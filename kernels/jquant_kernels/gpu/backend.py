@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jquant_kernels.backend import Backend, Declined, Kernel
-from jquant_kernels.gpu import layout, lookup, tiles
+from jquant_kernels.gpu import attention, layout, lookup, tiles
 from jquant_kernels.gpu.matmul import matmul
 from jquant_kernels.gpu.target import Chip, Target, chip_of
 from jquant_kernels.gpu.tiles import Problem, Tiles
+from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 from jquant_kernels.qarray import QArray
 
 # Products of int8 numbers are at most 2 ** 14, so this many fit an int32 sum.
@@ -68,6 +69,22 @@ class GpuBackend(Backend):
             for width in lookup.widths(table.shape[1])
         ]
 
+    def attention(
+        self, queries: jax.Array, cache: KeyValues, options: AttentionOptions, bias: jax.Array | None
+    ) -> Sequence[Kernel]:
+        target = Target(self.chip, self.interpret)
+        if bias is not None:
+            raise Declined("the GPU attention kernel takes no bias")
+        _check_16_bits(queries.dtype)
+
+        def run(tiles: attention.Tiles, queries: jax.Array, cache: KeyValues, ends: jax.Array, _: None) -> jax.Array:
+            return attention.attention(target, tiles, options, queries, cache, ends)
+
+        return [
+            Kernel(f"{target.instruction}-{each}", functools.partial(run, each))
+            for each in attention.candidates(target, queries, cache, options)
+        ]
+
     def _matmuls(
         self, run: Callable[..., jax.Array], batches: int, x: jax.Array, weight: QArray, dtype: np.dtype
     ) -> list[Kernel]:
@@ -79,10 +96,10 @@ class GpuBackend(Backend):
         # Kernels may be kept in a cache, and must not keep the weights alive there.
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), weight)
         problem = Problem(target=target, weight=shapes, batches=batches, tokens=x.shape[-2], operand=jnp.dtype(operand))
-        variant = ("wgmma" if target.has_wgmma else "mma") + ("-w8a8" if problem.operand.itemsize == 1 else "")
+        variant = target.instruction + ("-w8a8" if problem.operand.itemsize == 1 else "")
         found = tiles.candidates(problem)
         if not found:
-            raise Declined(f"no tile of {weight.format} fits this GPU's shared memory")
+            raise Declined(f"no tile of {weight.format} fits this GPU's registers and shared memory")
         return [Kernel(f"{variant}-{each}", functools.partial(run, problem, each)) for each in found]
 
 
@@ -98,4 +115,6 @@ def _multiplies_bytes(target: Target, x_dtype: np.dtype, weight: QArray) -> bool
         return False
     if format.kind == "int":
         return x_dtype == jnp.int8 and geometry.columns <= _MOST_INT8_COLUMNS
-    return format.kind == x_dtype.name == "float8_e4m3fn" and target.chip.capability >= (8, 9)
+    # Data-centre Blackwell has no fp8 `mma`, and would widen both operands again for every tile.
+    has_fp8 = target.chip.capability >= (8, 9) and target.chip.capability[0] not in (10, 11)
+    return has_fp8 and format.kind == x_dtype.name == "float8_e4m3fn"

@@ -23,16 +23,20 @@ from jquant_kernels.gpu.tensor_cores import left_layout
 ROW_PAIRS = plgpu.Layout.TILED(
     plgpu.Tiling(((SLAB,), (16,), (2,))), warp_dims=(-3,), lane_dims=(-2, plgpu.Replicated(4)), vector_dim=-1
 )
+# The largest factor that one multiplication can give a byte read as a bfloat16 subnormal.
+BYTE_UNIT = 2.0**-6
 _BOTH_HALVES = 0x10001
+# Selectors that make pairs of 16-bit numbers from four low and four high bytes.
+_WEAVES = (0x5140, 0x7362)
 
 
 def weight_unit(dtype: np.dtype) -> float:
     """The factor that weights carry into the sums.
 
     Bfloat16 codes are read as subnormals, too small for one multiplication to lift. This unit leaves room for scales
-    up to 2 ** 19.
+    up to 2 ** 43, and for products down to 2 ** -78.
     """
-    return 2.0**-24 if dtype == jnp.bfloat16 else 1.0
+    return 2.0**-48 if dtype == jnp.bfloat16 else 1.0
 
 
 class Reader(Protocol):
@@ -114,7 +118,7 @@ class Table:
             top_bits = machine(ptx.PERMUTE, moved, word, signs)
             low = look_up(planes[:4], codes, top_bits)
             high = look_up(planes[4:], codes, top_bits) if planes[4:] else self._high * 0x01010101
-            pairs += [machine(ptx.PERMUTE, low, high, weave) for weave in (0x5140, 0x7362)]
+            pairs += [machine(ptx.PERMUTE, low, high, weave) for weave in _WEAVES]
         return pairs
 
 
@@ -162,6 +166,20 @@ def raw_bytes(target: Target, geometry: Geometry, slab: Slab, dtype: np.dtype) -
 def to_byte_order(x: jax.Array) -> jax.Array:
     """Reorders each 16 columns of `x`: an 8-bit tensor core reads a word's two interleaved pairs as four neighbours."""
     return jnp.moveaxis(x.reshape(*x.shape[:-1], -1, 2, 8), -2, -1).reshape(x.shape)
+
+
+def widen_bytes(target: Target, codes: Held, dtype: np.dtype) -> jax.Array:
+    """Int8 `codes` times `BYTE_UNIT`, exactly, in the same layout."""
+    high, base, step = _byte_float(dtype)
+    terms = np.array([BYTE_UNIT / step, -(base / step + 128) * BYTE_UNIT]).astype(dtype).view(np.uint16)
+    times, plus = (int(term) * _BOTH_HALVES for term in terms)
+
+    def program(machine: Machine, words: list[Register]) -> list[Register]:
+        unsigned = [machine(ptx.AND_XOR, word, 0xFFFFFFFF, 0x80808080) for word in words]
+        pairs = [machine(ptx.PERMUTE, word, high * 0x01010101, weave) for word in unsigned for weave in _WEAVES]
+        return [machine(ptx.MULTIPLY_ADD[dtype.name], pair, times, plus) for pair in pairs]
+
+    return per_thread(target, program, codes, jax.ShapeDtypeStruct(codes.array.shape, dtype), codes.layout)
 
 
 def _load_words(geometry: Geometry, slab: Slab) -> Held:

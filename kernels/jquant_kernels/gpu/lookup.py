@@ -6,7 +6,6 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jquant_kernels.gpu import tables
 from jquant_kernels.gpu.layout import SLAB, Geometry
 from jquant_kernels.gpu.registers import Held, gather
 from jquant_kernels.gpu.target import THREADS, Ref, Target, plgpu
@@ -29,9 +28,11 @@ def lookup(target: Target, width: int, dtype: np.dtype, table: QArray, ids: jax.
     if table.zero is not None:
         inputs["zero"] = table.zero
     if table.table is not None:
-        inputs["values"] = tables.unpack(table.table)
+        inputs["values"] = table.table
     elif format.kind != "int":
-        inputs["values"] = np.arange(256, dtype=np.uint8).view(jnp.dtype(format.kind)).astype(np.float32)
+        inputs["values"] = (
+            np.arange(256, dtype=np.uint8).view(jnp.dtype(format.kind)).astype(np.float32).view(np.uint32)
+        )
 
     def body(*all_refs: Ref) -> None:
         refs = dict(zip((*inputs, "out"), all_refs, strict=True))
@@ -48,7 +49,8 @@ def lookup(target: Target, width: int, dtype: np.dtype, table: QArray, ids: jax.
             return gather(target, refs[name].at[slab], places).astype(jnp.float32)
 
         if "values" in refs:
-            weight = gather(target, refs["values"], Held(code, _LAYOUT)) * per_group("scale")
+            value = gather(target, refs["values"], Held(code, _LAYOUT))
+            weight = lax.bitcast_convert_type(value, jnp.float32) * per_group("scale")
         elif format.zero == "shift":
             weight = code.astype(jnp.float32) * per_group("scale") - per_group("zero")
         else:

@@ -67,6 +67,7 @@ def matmul(
     grid = tiles.grid(problem)
     results: dict[str, Any] = {}
     scratch: dict[str, Any] = {}
+    shape: tuple[int, ...]
     if tiles.splits > 1 and not tiles.clustered:
         shape = (tiles.splits, problem.batches, outputs, grid[2] * tiles.tokens)
         results["partial"] = jax.ShapeDtypeStruct(shape, jnp.float32)
@@ -82,9 +83,9 @@ def matmul(
             "cluster": (tiles.splits,),
             "cluster_names": (SPLIT,),
         }
-        scratch["cluster_barriers"] = cluster.barriers(target, tiles.splits, tiles.slabs)
+        scratch["cluster_barriers"] = cluster.barriers(target, tiles.splits)
         if target.interpret:
-            shape = (math.prod(grid), (tiles.splits - 1) * tiles.slabs, SLAB, tiles.tokens)
+            shape = (math.prod(grid), tiles.splits - 1, tiles.slabs * SLAB, tiles.tokens)
             results["inbox"] = jax.ShapeDtypeStruct(shape, jnp.float32)
     if tiles.workers > 1:
         mesh |= {"num_threads": tiles.workers + 1, "thread_name": WARPGROUP}
@@ -133,6 +134,10 @@ class _Block:
         self.batch = lax.div(rest, output_blocks)
         self.first_slab = lax.rem(rest, output_blocks) * (tiles.workers * tiles.slabs)
         self.worker = lax.axis_index(WARPGROUP) if tiles.workers > 1 else 0
+        # The interpreter runs one launch at a time, and so has nothing to wait for.
+        self.overlaps = tiles.overlapped and not self.target.interpret
+        if self.overlaps:
+            plgpu.griddepcontrol_wait()
         self.expert = 0 if refs.experts is None else refs.experts[self.batch]
 
     def run(self) -> None:
@@ -147,7 +152,7 @@ class _Block:
         )
         if tiles.clustered:
             inbox = None if refs.inbox is None else refs.inbox.at[self.index]
-            cluster.add_up(pipeline(self._sums), tiles.splits, refs.cluster_barriers, self._store, inbox)
+            cluster.add_up(self.target, pipeline(self._sums), tiles.splits, refs.cluster_barriers, self._store, inbox)
         else:
             pipeline(lambda loop: self._store(self._sums(loop)))
 
@@ -250,6 +255,8 @@ class _Block:
 
         pl.when(self.worker == 1)(pass_turn)
         sums = loop(step, zeros())
+        if self.overlaps:
+            plgpu.griddepcontrol_launch_dependents()
         if turns is not None:
             pl.when(self.worker == 0)(lambda: plgpu.barrier_wait(turns.at[0]))
         return sums

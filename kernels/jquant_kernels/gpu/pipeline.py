@@ -88,7 +88,7 @@ def stream(
                 else:
                     plgpu.barrier_wait(full.at[slot])
                 buffers = [ring.at[slot, lax.axis_index(WARPGROUP) if ring.shape[1] > 1 else 0] for ring in rings]
-                carry = body(step, tree.unflatten(buffers), carry)
+                carry = body(step, jax.tree.unflatten(tree, buffers), carry)
                 if full is not None:
                     plgpu.commit_smem()
                 if empty is None:

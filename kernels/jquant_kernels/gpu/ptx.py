@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir.dialects import arith, llvm
 
 Register: TypeAlias = Any
 Machine: TypeAlias = Callable[..., Register]
@@ -28,14 +28,8 @@ class Instruction:
 
 def assemble(instruction: Instruction, *operands: Register | int) -> Register:
     word = ir.IntegerType.get_signless(32)
-    text, registers = instruction.text, []
-    for place, operand in enumerate(operands, 1):
-        if isinstance(operand, int):
-            text = text.replace(f"${place}", hex(operand))
-        else:
-            registers.append(operand)
-            text = text.replace(f"${place}", f"${len(registers)}")
-    return llvm.inline_asm(word, registers, text, "=r" + ",r" * len(registers), has_side_effects=False)
+    registers = [arith.constant(word, each) if isinstance(each, int) else each for each in operands]
+    return llvm.inline_asm(word, registers, instruction.text, "=r" + ",r" * len(registers), has_side_effects=False)
 
 
 def emulate(instruction: Instruction, *operands: Register | int) -> Register:

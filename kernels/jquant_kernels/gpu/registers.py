@@ -64,22 +64,30 @@ def per_thread(
             list(np.ascontiguousarray(np.ravel(value)[held_elements(held, value.shape)]).view(np.uint32).T)
             for value, held in zip(map(np.asarray, values), layouts, strict=True)
         ]
-        words = np.stack(program(ptx.emulate, tree.unflatten(registers)), axis=1)
+        words = np.stack(program(ptx.emulate, jax.tree.unflatten(tree, registers)), axis=1)
         elements = np.empty(result.size, result.dtype)
         elements[held_elements(layout, result.shape)] = words.view(result.dtype)
         return elements.reshape(result.shape)
 
     def assembled(_: Any, *values: Any) -> Any:
-        words = program(ptx.assemble, tree.unflatten([_words(value) for value in values]))
+        words = program(ptx.assemble, jax.tree.unflatten(tree, [_words(value) for value in values]))
         element = mgpu.utils.dtype_to_ir_type(result.dtype)
-        register_type = ir.VectorType.get((4 // result.dtype.itemsize,), element)
-        registers = [mgpu.utils.bitcast(word, register_type) for word in words]
-        return _fragment(registers, result, layout)
+        register_type = ir.VectorType.get((layout.to_mgpu().vector_length,), element)
+        count = mgpu.utils.bitwidth(register_type) // 32
+        runs = [_vector(words[start : start + count]) for start in range(0, len(words), count)]
+        return _fragment([vector.bitcast(register_type, run) for run in runs], result, layout)
 
     if target.interpret:
         return jax.pure_callback(emulated, result, *arrays)
     returned = plgpu.ShapeDtypeStruct(result.shape, result.dtype, layout=layout)
     return plgpu.inline_mgpu(arg_types=layouts, return_type=returned)(assembled)(*arrays)
+
+
+def join(target: Target, parts: Sequence[Held], layout: Any) -> jax.Array:
+    """The registers of `parts`, one after the other, as one array in `layout`. Nothing moves between threads."""
+    rows, first = sum(part.array.shape[0] for part in parts), parts[0].array
+    result = jax.ShapeDtypeStruct((rows, *first.shape[1:]), first.dtype)
+    return per_thread(target, lambda _, each: [word for words in each for word in words], list(parts), result, layout)
 
 
 def gather(target: Target, ref: Ref, indices: Held) -> jax.Array:
@@ -95,7 +103,7 @@ def gather(target: Target, ref: Ref, indices: Held) -> jax.Array:
         registers = []
         for register in places.registers.flat:
             values = [llvm.load(element, mgpu.utils.getelementptr(start, [at], element)) for at in _split(register)]
-            registers.append(vector.from_elements(ir.VectorType.get((len(values),), element), values))
+            registers.append(_vector(values))
         return _fragment(registers, result, indices.layout)
 
     returned = plgpu.ShapeDtypeStruct(result.shape, result.dtype, layout=indices.layout)
@@ -114,6 +122,10 @@ def _split(register: Any) -> list[Any]:
         return [mgpu.utils.bitcast(register, word)]
     words = mgpu.utils.bitcast(register, ir.VectorType.get((count,), word))
     return [vector.extract(words, [], [place]) for place in range(count)]
+
+
+def _vector(scalars: Sequence[Any]) -> Any:
+    return vector.from_elements(ir.VectorType.get((len(scalars),), scalars[0].type), scalars)
 
 
 def _words(fragment: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from jquant_kernels.bits import AnyArray
 from jquant_kernels.qarray import TABLE_SIZE
 
 WORDS_PER_PLANE = 4
-# Where each part starts.
+# Where each part starts, after the entries themselves.
 FLOAT_PLANES = {"bfloat16": 16, "float16": 24}
 WHOLE_PLANE = 32
 IS_WHOLE = 36

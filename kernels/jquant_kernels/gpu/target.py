@@ -1,6 +1,7 @@
 """The GPU that kernels are written for, and how they are launched on it or in the interpreter."""
 
 import dataclasses
+import os
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -14,6 +15,8 @@ plgpu: Any = mosaic_gpu
 Ref: TypeAlias = Any
 
 THREADS = 128
+# Shared memory that a block loses to barriers, alignment and the driver.
+RESERVED_BYTES = 2048
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,6 +64,10 @@ class Target:
         return self.chip.capability[0] == 9
 
     @property
+    def instruction(self) -> str:
+        return "wgmma" if self.has_wgmma else "mma"
+
+    @property
     def has_tma(self) -> bool:
         """Whether there are bulk copies, which also clip at an array's edges, and clusters of blocks."""
         return self.chip.capability[0] >= 9
@@ -70,12 +77,24 @@ class Target:
         """The interpreter has no `cp.async`, so bulk copies of the same windows stand in for it."""
         return self.has_tma or self.interpret
 
+    def runs_together(self, warpgroups: int) -> bool:
+        """Whether this many warpgroups, in one block or cluster, may wait for each other.
+
+        Interpreted ones wait on the threads of XLA's pool, and would hang if they took them all. The pool has a thread
+        for each core or CPU device.
+        """
+        if not self.interpret or warpgroups == 1:
+            return True
+        return warpgroups < max(_usable_cores(), len(jax.devices("cpu")))
+
     def launch(self, body: Callable[..., None], name: str, **arguments: Any) -> Callable[..., Any]:
         return plgpu.kernel(
             body,
             kernel_name=name,
             # Lane semantics leave every layout to the kernel, and so give the same code on each version of JAX.
-            compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True),
+            compiler_params=plgpu.CompilerParams(
+                lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True, reduction_scratch_bytes=0
+            ),
             interpret=plgpu.InterpretGPUParams(detect_races=True) if self.interpret else None,
             **arguments,
         )
@@ -92,3 +111,7 @@ def swizzled(columns: int, dtype: Any) -> tuple[Any, ...]:
     itemsize = jax.numpy.dtype(dtype).itemsize
     swizzle = plgpu.find_swizzle(columns * itemsize * 8)
     return plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,6 +1,7 @@
 """The shapes in which a matmul can run, and a guess at the best ones. None of the guesses has been timed."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 import jax.numpy as jnp
@@ -8,13 +9,14 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from jquant_kernels.gpu.layout import CHUNK, GROUPS_PER_COPY, SLAB, Geometry
-from jquant_kernels.gpu.target import Target
+from jquant_kernels.gpu.target import RESERVED_BYTES, Target
 from jquant_kernels.qarray import QArray
 
 _MOST_CANDIDATES = 9
 _LARGEST_CLUSTER = 8
-# Barriers, alignment and what the driver keeps for each block.
-_RESERVED_BYTES = 2048
+_MOST_REGISTERS = 232
+# Clusters do not pack tightly, and a few blocks left over for a second round would double the time.
+_USABLE_SHARE = 0.88
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,6 +57,7 @@ class Tiles:
         step: columns of K in each of the pipeline's `stages`.
         splits: blocks that share out K.
         clustered: whether those add up their sums themselves, which saves a launch.
+        overlapped: whether the launch may begin while the kernel before it ends (programmatic dependent launch).
     """
 
     tokens: int
@@ -64,11 +67,12 @@ class Tiles:
     stages: int = 2
     splits: int = 1
     clustered: bool = False
+    overlapped: bool = False
 
     def __str__(self) -> str:
         shape = f"m{self.tokens}n{self.workers * self.slabs * SLAB}k{self.step}-stages{self.stages}"
         split = f"-{'cluster' if self.clustered else 'split'}{self.splits}" if self.splits > 1 else ""
-        return f"{'prefill' if self.workers > 1 or self.tokens > 64 else 'decode'}-{shape}{split}"
+        return f"{'prefill' if self.tokens >= 64 else 'decode'}-{shape}{split}{'-pdl' * self.overlapped}"
 
     def grid(self, problem: Problem) -> tuple[int, int, int]:
         """Blocks along the batches, the outputs and the tokens."""
@@ -82,8 +86,10 @@ def candidates(problem: Problem) -> list[Tiles]:
     for shape, splits, _ in guesses[:2]:
         if shape.workers == 1:
             guesses += [(shape, 2 * splits, True), (shape, max(1, splits // 2), True), (shape, splits, False)]
-    found = [_fit_memory(problem, *guess) for guess in guesses]
-    return [tiles for tiles in dict.fromkeys(found) if tiles][:_MOST_CANDIDATES]
+    found = [tiles for tiles in dict.fromkeys(_fit_memory(problem, *guess) for guess in guesses) if tiles]
+    if found and problem.target.has_tma and problem.tokens <= 64:
+        found.insert(1, dataclasses.replace(found[0], overlapped=True))
+    return found[:_MOST_CANDIDATES]
 
 
 def _shapes(problem: Problem) -> Iterator[Tiles]:
@@ -108,7 +114,7 @@ def _shapes(problem: Problem) -> Iterator[Tiles]:
     if tokens > 128 and not problem.promotes:
         shared.insert(0, Tiles(tokens=256, slabs=1, step=64, workers=2))
     # Two workers take a whole core and do not split K, so they need enough blocks to go round.
-    filling = [tiles for tiles in shared if np.prod(tiles.grid(problem)) >= 0.7 * problem.target.chip.cores]
+    filling = [tiles for tiles in shared if math.prod(tiles.grid(problem)) >= 0.7 * problem.target.chip.cores]
     yield from (*filling, *alone, *shared)
 
 
@@ -123,12 +129,12 @@ def _fit_step(problem: Problem, tiles: Tiles) -> Tiles | None:
     ]
     step = max((step for step in steps if step <= tiles.step), default=steps[0])
     tiles = dataclasses.replace(tiles, step=step, slabs=min(tiles.slabs, problem.slabs))
-    while _registers(problem, tiles) > 232:
-        if tiles.slabs == 1 and tiles.workers > 1:
-            return None
-        smaller = {"slabs": 1} if tiles.slabs > 1 else {"tokens": tiles.tokens // 2}
-        tiles = dataclasses.replace(tiles, **smaller)  # type: ignore[arg-type]
-    return tiles
+    # `cp.async` deals the activations' 8 x 64 tiles out evenly to four warps.
+    while not problem.target.has_tma and tiles.tokens // 8 * step // CHUNK % 4:
+        tiles = dataclasses.replace(tiles, tokens=2 * tiles.tokens)
+    if _registers(problem, tiles) > _MOST_REGISTERS:
+        tiles = dataclasses.replace(tiles, slabs=1)
+    return tiles if _registers(problem, tiles) <= _MOST_REGISTERS else None
 
 
 def _registers(problem: Problem, tiles: Tiles) -> int:
@@ -143,29 +149,38 @@ def _resident_blocks(problem: Problem, tiles: Tiles) -> int:
 
 
 def _guess_splits(problem: Problem, tiles: Tiles) -> int:
-    """As many as run at once with room to spare, since clusters do not pack tightly, and two steps for each."""
-    room = int(0.9 * _resident_blocks(problem, tiles) * problem.target.chip.cores // np.prod(tiles.grid(problem)))
+    """As many as run at once with two steps for each, or half as many if that saves a launch and fills the cores."""
+    if tiles.workers > 1:
+        return 1
+    blocks, cores = math.prod(tiles.grid(problem)), _USABLE_SHARE * problem.target.chip.cores
+    room = int(_resident_blocks(problem, tiles) * cores / blocks)
     most = min(room, _LARGEST_CLUSTER, problem.geometry.padded_columns // (2 * tiles.step))
-    return 1 if tiles.workers > 1 else 1 << max(1, most).bit_length() - 1
+    splits = 1 << max(1, most).bit_length() - 1
+    for fewer in (splits, splits // 2):
+        fitted = _fit_memory(problem, tiles, fewer, True) if fewer == splits or blocks * fewer >= cores else None
+        if fitted and fitted.clustered:
+            return fewer
+    return splits
 
 
 def _fit_memory(problem: Problem, tiles: Tiles, splits: int, clustered: bool) -> Tiles | None:
     """`tiles` with as many stages as let all blocks of a core be resident, if two fit at all."""
     geometry, chip, slabs = problem.geometry, problem.target.chip, tiles.workers * tiles.slabs
     steps = geometry.padded_columns // tiles.step
-    if splits > steps:
+    if splits > steps or (tiles.workers > 1 and not problem.target.runs_together(tiles.workers + 1)):
         return None
     streamed = [] if geometry.scales_sums else [problem.weight.scale, problem.weight.zero]
     group_bytes = sum(leaf.dtype.itemsize for leaf in streamed if leaf is not None)
     slab_bytes = 4 * geometry.words(tiles.step) + problem.groups_copied(tiles.step) * SLAB * group_bytes
     stage = slabs * slab_bytes + tiles.tokens * tiles.step * problem.operand.itemsize
     # Each ring of buffers starts on a multiple of 1,024 bytes.
-    fixed = 2 * slabs * SLAB * tiles.tokens + 1024 * slabs * len(streamed) + _RESERVED_BYTES
-    blocks = pl.cdiv(int(np.prod(tiles.grid(problem))) * splits, chip.cores)
+    fixed = 2 * slabs * SLAB * tiles.tokens + 1024 * slabs * len(streamed) + RESERVED_BYTES
+    blocks = math.ceil(math.prod(tiles.grid(problem)) * splits / (_USABLE_SHARE * chip.cores))
     budget = chip.shared_bytes // min(blocks, _resident_blocks(problem, tiles)) - fixed
     stages = min(max(2, budget // stage), 6, pl.cdiv(steps, splits))
     if stages * stage + fixed > chip.shared_bytes:
         return None
     inbox = (splits - 1) * 4 * slabs * SLAB * tiles.tokens
-    clustered = clustered and problem.target.has_tma and 1 < splits <= _LARGEST_CLUSTER and inbox <= budget
+    clustered &= problem.target.has_tma and 1 < splits <= _LARGEST_CLUSTER and inbox <= budget
+    clustered &= problem.target.runs_together(splits)
     return dataclasses.replace(tiles, stages=stages, splits=splits, clustered=clustered)

@@ -96,7 +96,7 @@ def compile_for(architecture, function, *operands):
     sharding = jax.sharding.SingleDeviceSharding(_device(architecture))
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), operands)
     # Mosaic GPU takes its architecture from the default device, which is the CPU.
-    chosen = mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: CHIPS[architecture].capability)
+    chosen = mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=CHIPS[architecture].capability)
     with tempfile.TemporaryDirectory() as folder, chosen:
         lowered = jax.jit(function).lower(*shapes)
         with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):

@@ -1,0 +1,132 @@
+"""What every supported version of JAX can check: the choice of kernels, and their lowering for Hopper."""
+
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jquant_kernels
+from jquant_kernels.backend import Declined
+from jquant_kernels.gpu import CHIPS, Chip, GpuBackend
+from jquant_kernels.gpu.target import chip_of
+from tests.kernels import checks
+from tests.kernels.gpu import operations
+from tests.kernels.gpu.operations import FP8_ROWS, INT4, INT8, INT8_ROWS, LLAMA, TABLE, Shape
+
+BACKEND = GpuBackend(chip=CHIPS["sm_90"])
+IS_OLD_JAX = jax.__version_info__ < (0, 11)
+
+
+def assert_lowers(function, *operands):
+    assert "mosaic_gpu" in jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def assert_best_lowers(kernels, operands):
+    assert_lowers(kernels[0].run, *operands)
+
+
+@pytest.mark.parametrize(("index", "format"), list(enumerate(checks.FORMATS)), ids=str)
+def test_every_format_lowers(index, format):
+    dtype, scale_dtype = (jnp.bfloat16, jnp.float16)[index % 2], (np.float16, np.float32, jnp.bfloat16)[index % 3]
+    rows = (1, 13, 50, 700, 8)[index % 5]
+    assert_best_lowers(
+        *operations.matmul(BACKEND, rows, (4544, 576), format, dtype, bias=True, scale_dtype=scale_dtype)
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 2048])
+def test_every_candidate_lowers_and_has_its_own_name(rows):
+    kernels, operands = operations.matmul(BACKEND, rows, LLAMA[1], INT4)
+    assert 4 <= len({kernel.name for kernel in kernels}) == len(kernels) <= 9
+    for kernel in kernels:
+        assert_lowers(kernel.run, *operands)
+
+
+@pytest.mark.parametrize(
+    ("format", "rounded", "is_native"),
+    [(INT8_ROWS, jnp.int8, True), (FP8_ROWS, jnp.float8_e4m3fn, True), (INT8, jnp.int8, False)],
+)
+def test_8_bit_activations_lower(format, rounded, is_native):
+    kernels, operands = operations.matmul(BACKEND, 3, (576, 576), format, rounded=rounded)
+    assert ("w8a8" in kernels[0].name) == is_native
+    assert_best_lowers(kernels, operands)
+
+
+def test_int8_sums_that_could_overflow_are_kept_in_float32():
+    kernels, _ = operations.matmul(BACKEND, 1, (64, 2**17), INT8_ROWS, rounded=jnp.int8)
+    assert "w8a8" not in kernels[0].name
+
+
+def test_the_other_operations_lower():
+    assert_best_lowers(*operations.tiled_matmul(BACKEND, 4, (8, 576, 576), TABLE))
+    assert_best_lowers(*operations.lookup(BACKEND, (50257, 576), TABLE))
+    assert_best_lowers(*operations.lookup(BACKEND, (50257, 768), checks.FORMATS[9], jnp.float32))
+    assert_best_lowers(*operations.attention(BACKEND, 128, jnp.bfloat16))
+    assert_best_lowers(*operations.attention(BACKEND, 256, jnp.int8, count=2, window=100, soft_cap=30.0))
+
+
+def test_the_public_matmul_reaches_the_kernel_under_vmap_and_grad():
+    def loss(x, weight):
+        return jax.vmap(jquant_kernels.matmul, (0, None))(x, weight).astype(jnp.float32).sum()
+
+    weight = operations.packed_shape(BACKEND, (128, 256), INT4)
+    assert_lowers(jax.value_and_grad(loss), Shape((3, 2, 256), jnp.bfloat16), weight)
+
+
+@pytest.mark.parametrize("shape", LLAMA, ids=str)
+@pytest.mark.parametrize("rows", [1, 16])
+def test_decode_splits_a_llama_matrix_within_one_launch(rows, shape):
+    [best, *_], _ = operations.matmul(BACKEND, rows, shape, TABLE)
+    assert "decode" in best.name
+    assert "split" not in best.name
+    assert "cluster" in best.name or shape[0] // 128 > CHIPS["sm_90"].cores
+
+
+@pytest.mark.parametrize(
+    ("ask", "reason"),
+    [
+        (lambda: operations.matmul(BACKEND, 1, (64, 64), INT4, jnp.float32), "not float32"),
+        (lambda: operations.attention(BACKEND, 64, jnp.bfloat16, count=100), "for decoding"),
+        (lambda: operations.attention(BACKEND, 64, jnp.bfloat16, bias=Shape((2, 32, 1, 4096), jnp.float32)), "no bias"),
+        (lambda: operations.attention(BACKEND, 64, jnp.bfloat16, capacity=100), "capacity of 100"),
+        (lambda: operations.attention(BACKEND, 80, jnp.int8), "head_dim 80"),
+        (lambda: operations.attention(BACKEND, 64, jnp.float32), "not float32"),
+        (lambda: chip_of(types.SimpleNamespace(platform="gpu", compute_capability="gfx942")), "AMD"),
+        (
+            lambda: operations.lookup(GpuBackend(chip=Chip(capability=(7, 5), cores=40, shared_bytes=1)), (8, 8), INT4),
+            "Ampere",
+        ),
+    ],
+)
+def test_declines_with_the_reason(ask, reason):
+    with pytest.raises(Declined, match=reason):
+        ask()
+
+
+def test_the_chip_is_the_device_or_else_an_h100():
+    facts = {"compute_capability": "8.9", "core_count": 58, "shared_memory_per_block_optin": 101376}
+    assert chip_of(types.SimpleNamespace(platform="gpu", **facts)) == CHIPS["sm_89"]
+    assert chip_of(jax.devices("cpu")[0]) == CHIPS["sm_90"]
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_100"])
+def test_other_chips_use_mma_where_jax_has_it(architecture):
+    backend = GpuBackend(chip=CHIPS[architecture])
+    if IS_OLD_JAX:
+        with pytest.raises(Declined, match="only on Hopper"):
+            operations.matmul(backend, 1, (64, 64), INT4)
+    else:
+        assert operations.matmul(backend, 1, (64, 64), INT4)[0][0].name.startswith("mma-")
+
+
+def test_interprets_where_jax_can():
+    backend = GpuBackend(interpret=True)
+    if IS_OLD_JAX:
+        with pytest.raises(Declined, match="cannot interpret"):
+            checks.check_lookup(backend, 3, (70, 200), TABLE, jnp.float32)
+    else:
+        checks.check_lookup(backend, 3, (70, 200), TABLE, jnp.float32)
+        checks.check_matmul(backend, 3, (70, 200), TABLE, jnp.bfloat16, bias=True)
+        checks.check_attention(backend, [70], 72, 2, 1, 64, jnp.bfloat16, jnp.int8)
