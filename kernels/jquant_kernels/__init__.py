@@ -2,9 +2,11 @@
 
 from jquant_kernels.dispatch.attention import append, attention
 from jquant_kernels.dispatch.backends import dequantize, interpreted, pack, place, resolve_backend, unpack
-from jquant_kernels.dispatch.dense import Activations, float_matmul, lookup, matmul
+from jquant_kernels.dispatch.dense import float_matmul, lookup, matmul
 from jquant_kernels.dispatch.experts import expert_matmul
-from jquant_kernels.errors import JQuantError, OperandError
+from jquant_kernels.dispatch.explain import Explanation, explain, verify
+from jquant_kernels.dispatch.operands import Activations
+from jquant_kernels.errors import JQuantError, KernelWarning, OperandError
 from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 from jquant_kernels.qarray import BackendName, QArray, QFormat
 
@@ -12,7 +14,9 @@ __all__ = [
     "Activations",
     "AttentionOptions",
     "BackendName",
+    "Explanation",
     "JQuantError",
+    "KernelWarning",
     "KeyValues",
     "OperandError",
     "QArray",
@@ -21,6 +25,7 @@ __all__ = [
     "attention",
     "dequantize",
     "expert_matmul",
+    "explain",
     "float_matmul",
     "interpreted",
     "lookup",
@@ -29,4 +34,5 @@ __all__ = [
     "place",
     "resolve_backend",
     "unpack",
+    "verify",
 ]

@@ -17,7 +17,7 @@ class Declined(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """One way to run an operation. `name` spells out the variant and its tiles."""
+    """One way to run an operation. `name` spells out the variant and its tiles, whose height is `m<rows>`."""
 
     name: str
     run: Callable[..., jax.Array]

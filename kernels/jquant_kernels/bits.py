@@ -45,7 +45,7 @@ def _recut(fields: AnyArray, old_bits: int, new_bits: int, count: int) -> AnyArr
     runs = fields.reshape(*fields.shape[:-1], periods, old_count)
 
     def cut(start: int) -> AnyArray:
-        field = None
+        field: AnyArray = None
         for index in range(start // old_bits, (start + new_bits - 1) // old_bits + 1):
             shift = index * old_bits - start
             part = runs[..., index].astype(dtype) << shift if shift >= 0 else (runs[..., index] >> -shift).astype(dtype)

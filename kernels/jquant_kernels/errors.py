@@ -7,3 +7,11 @@ class JQuantError(Exception):
 
 class OperandError(JQuantError, ValueError):
     """An array, format or option that an operation cannot take."""
+
+
+class TuningError(JQuantError):
+    """The tuning table cannot be written."""
+
+
+class KernelWarning(RuntimeWarning):
+    """A kernel or a tuning table was set aside. Results stay right, but may come more slowly."""

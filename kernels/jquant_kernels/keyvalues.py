@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from jquant_kernels.errors import OperandError
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -47,3 +49,8 @@ class AttentionOptions:
     causal: bool = True
     window: int | None = None
     soft_cap: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in (("window", self.window), ("soft_cap", self.soft_cap)):
+            if value is not None and not value > 0:
+                raise OperandError(f"{name} is {value}; use a positive number, or None.")

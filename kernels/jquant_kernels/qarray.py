@@ -168,7 +168,7 @@ class QArray:
 def _check_unsigned(name: str, array: AnyArray, bits: int) -> None:
     if not jnp.issubdtype(array.dtype, jnp.unsignedinteger):
         raise OperandError(f"{name} must have an unsigned integer dtype, not {array.dtype}.")
-    if isinstance(array, np.ndarray) and array.dtype.itemsize * 8 > bits and int(array.max()) >> bits:
+    if not isinstance(array, jax.core.Tracer) and array.dtype.itemsize * 8 > bits and int(array.max()) >> bits:
         raise OperandError(f"{name} must fit in {bits} bits, but the largest is {array.max()}.")
 
 
@@ -187,5 +187,5 @@ def _check_order(order: AnyArray, shape: tuple[int, ...]) -> None:
     expected = (*shape[:-2], shape[-1])
     if order.shape != expected:
         raise OperandError(f"order has shape {order.shape}; expected {expected}.")
-    if isinstance(order, np.ndarray) and (np.sort(order) != np.arange(shape[-1])).any():
+    if not isinstance(order, jax.core.Tracer) and (np.sort(order) != np.arange(shape[-1])).any():
         raise OperandError(f"order must be a permutation of 0 to {shape[-1] - 1}.")

@@ -157,11 +157,19 @@ def attention(
 
     `ends` may pass the capacity. A query that sees no slot gives finite values of no meaning.
     """
-
-    def read(buffer: jax.Array, scale: jax.Array | None) -> jax.Array:
-        return (buffer if scale is None else buffer * scale[..., None]).astype(queries.dtype)
-
-    count, slots = queries.shape[1], jnp.arange(cache.capacity)
-    mask = visible(ends[:, None] - count + jnp.arange(count), slots, options) & (slots < ends[:, None, None])
-    keys, values = read(cache.keys, cache.key_scale), read(cache.values, cache.value_scale)
+    keys, values = read_cache(cache, queries.dtype)
+    mask = cache_mask(jnp.arange(-queries.shape[1], 0), ends, cache.capacity, options)
     return masked_attention(queries, keys, values, mask, options, bias)
+
+
+def read_cache(cache: KeyValues, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+    def read(buffer: jax.Array, scale: jax.Array | None) -> jax.Array:
+        return (buffer if scale is None else buffer * scale[..., None]).astype(dtype)
+
+    return read(cache.keys, cache.key_scale), read(cache.values, cache.value_scale)
+
+
+def cache_mask(offsets: jax.Array, ends: jax.Array, capacity: int, options: AttentionOptions) -> jax.Array:
+    """`[B, T, S]`: the filled slots that the queries at `ends[b] + offsets[t]` see."""
+    slots = jnp.arange(capacity)
+    return visible(ends[:, None] + offsets, slots, options) & (slots < ends[:, None, None])

@@ -1,14 +1,30 @@
 """Seeded random operands, for tests, benchmarks and the check of a kernel on a new chip."""
 
+import dataclasses
+import functools
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jquant_kernels.qarray import TABLE_SIZE, QArray, QFormat
 
+# A block of a large random matrix has this many rows: whole units of every layout, and no power of two.
+OUTPUT_PERIOD = 384
+_EXPERT_PERIOD = 3
+# A prime, so that no two rows of an array are alike.
+_DISTINCT_VALUES = 262_139
+
 
 def random_weight(
-    shape: tuple[int, ...], format: QFormat, *, seed: int = 0, scale_dtype: DTypeLike = np.float16
+    shape: tuple[int, ...],
+    format: QFormat,
+    *,
+    seed: int = 0,
+    scale_dtype: DTypeLike = np.float16,
+    whole_table: bool = False,
 ) -> QArray:
     """A portable array on the host that uses every code, with scales of both signs and weights of about 1 / sqrt(K)."""
     rng = np.random.default_rng(seed)
@@ -17,6 +33,8 @@ def random_weight(
     table, spread = None, levels / 4
     if format.kind == "table":
         table, spread = np.sort(rng.uniform(-1, 1, TABLE_SIZE)), 0.5
+        if whole_table:
+            table, spread = np.rint(127 * table), 64
     elif format.kind != "int":
         values = np.arange(levels, dtype=np.uint8).view(jnp.dtype(format.kind)).astype(np.float32)
         codes, spread = np.where((np.abs(values) <= 448)[codes], codes, 0), 100
@@ -27,6 +45,46 @@ def random_weight(
     elif format.zero == "shift":
         zero = (rng.uniform(0, levels, groups) * scale).astype(scale_dtype)
     return QArray.from_codes(codes, scale.astype(scale_dtype), format, zero=zero, table=table)
+
+
+def random_block(like: QArray, *, whole_table: bool = True) -> QArray:
+    """The first rows and experts of a random array with the format and dtypes of the portable `like`."""
+    shape = (
+        *(min(size, _EXPERT_PERIOD) for size in like.shape[:-2]),
+        min(like.shape[-2], OUTPUT_PERIOD),
+        like.shape[-1],
+    )
+    block = random_weight(shape, like.format, scale_dtype=like.scale.dtype, whole_table=whole_table)
+    return block if like.zero is None else dataclasses.replace(block, zero=np.asarray(block.zero, like.zero.dtype))
+
+
+def random_values(shape: tuple[int, ...], dtype: DTypeLike, *, seed: int = 0) -> np.ndarray:
+    """Normal values on the host: of about 1, or of about 32 in an 8-bit dtype."""
+    values = np.random.default_rng(seed).standard_normal(min(_DISTINCT_VALUES, int(np.prod(shape))), np.float32)
+    if jnp.dtype(dtype).itemsize == 1:
+        values = np.clip(32 * values, -127, 127)
+    return np.resize(values.astype(dtype), shape)
+
+
+def abstract(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+def repeated(blocks: Any, like: Any) -> Any:
+    """A new tree like `like` on the device, each leaf filled by repeating that of `blocks` along every axis."""
+    leaves, tree = jax.tree.flatten(like)
+    return jax.tree.unflatten(tree, _repeat(jax.tree.leaves(blocks), tuple(leaf.shape for leaf in leaves)))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _repeat(blocks: list[jax.Array], shapes: tuple[tuple[int, ...], ...]) -> list[jax.Array]:
+    def fill(block: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        for axis, (period, size) in enumerate(zip(block.shape, shape, strict=True)):
+            if period != size:
+                block = jnp.take(block, jnp.arange(size) % period, axis, mode="clip")
+        return block.copy()
+
+    return [fill(*pair) for pair in zip(blocks, shapes, strict=True)]
 
 
 def relative_error(actual: ArrayLike, expected: ArrayLike) -> float:

@@ -6,48 +6,34 @@ import jax
 import jax.numpy as jnp
 
 from jquant_kernels import reference
-from jquant_kernels.dispatch import selection
+from jquant_kernels.dispatch import calls, fallbacks, selection
 from jquant_kernels.dispatch.backends import resolve_backend
-from jquant_kernels.dispatch.selection import Call
+from jquant_kernels.dispatch.operands import as_int32, check_floats
 from jquant_kernels.dispatch.transforms import batched_by_rows, differentiated_as
 from jquant_kernels.errors import OperandError
 from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 
 
-def attention_call(
-    queries: jax.Array, cache: KeyValues, ends: jax.Array, bias: jax.Array | None, options: AttentionOptions, name: str
-) -> Call:
-    return Call(
-        operation="attention",
-        backend=resolve_backend(name),
-        operands=(queries, cache, ends, bias),
-        candidates=lambda backend: backend.attention(queries, cache, options, bias),
-        fallback=functools.partial(reference.attention, options=options),
-    )
-
-
-@functools.partial(jax.jit, static_argnames="backend")
 def append(
     cache: KeyValues, keys: jax.Array, values: jax.Array, starts: jax.Array, *, backend: str = "auto"
 ) -> KeyValues:
     """Writes `keys` and `values` `[B, T, kv_heads, head_dim]` from slot `starts[b]` on, dropping what does not fit."""
+    return _append(cache, keys, values, as_int32("starts", starts), backend)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _append(cache: KeyValues, keys: jax.Array, values: jax.Array, starts: jax.Array, backend: str) -> KeyValues:
+    _check_cache(cache)
+    check_floats(keys=keys, values=values)
     batch, kv_heads, _, head_dim = cache.keys.shape
     expected = (batch, *keys.shape[1:2], kv_heads, head_dim)
     if keys.shape != expected or values.shape != expected or starts.shape != (batch,):
         raise OperandError(
             f"Keys {keys.shape}, values {values.shape} and starts {starts.shape} do not fit a cache {cache.keys.shape}."
         )
-    starts = starts.astype(jnp.int32)
 
     def kernel(buffer: jax.Array, new: jax.Array, starts: jax.Array) -> jax.Array:
-        call = Call(
-            operation="append",
-            backend=resolve_backend(backend),
-            operands=(buffer, new, starts),
-            candidates=lambda backend: backend.append(buffer, new),
-            fallback=reference.append,
-        )
-        return selection.run(call)
+        return selection.run(calls.Append(backend=resolve_backend(backend), operands=(buffer, new, starts)))
 
     def write(buffer: jax.Array, scale: jax.Array | None, new: jax.Array) -> tuple[jax.Array, jax.Array | None]:
         if scale is not None:
@@ -60,7 +46,6 @@ def append(
     return KeyValues(keys=all_keys, values=all_values, key_scale=key_scale, value_scale=value_scale)
 
 
-@functools.partial(jax.jit, static_argnames=("options", "backend"))
 def attention(
     queries: jax.Array,
     cache: KeyValues,
@@ -74,19 +59,51 @@ def attention(
 
     The queries stand at the `T` slots just before `ends[b]`. `bias` is `[B or 1, H, T, S]`.
     """
+    return _attention(queries, cache, as_int32("ends", ends), bias, options, backend)
+
+
+@functools.partial(jax.jit, static_argnames=("options", "backend"))
+def _attention(
+    queries: jax.Array,
+    cache: KeyValues,
+    ends: jax.Array,
+    bias: jax.Array | None,
+    options: AttentionOptions,
+    backend: str,
+) -> jax.Array:
+    _check_cache(cache)
+    check_floats(queries=queries)
     batch, kv_heads, capacity, head_dim = cache.keys.shape
     if queries.ndim != 4 or queries.shape[::3] != (batch, head_dim) or queries.shape[2] % kv_heads:
         raise OperandError(f"Queries of shape {queries.shape} do not fit a cache of shape {cache.keys.shape}.")
-    if cache.values.shape != cache.keys.shape or ends.shape != (batch,):
-        raise OperandError(f"Values {cache.values.shape} and ends {ends.shape} do not fit keys {cache.keys.shape}.")
+    if ends.shape != (batch,):
+        raise OperandError(f"ends has shape {ends.shape}; expected one for each of {batch} sequences.")
+    if queries.size == 0:
+        return queries
     if bias is not None:
+        check_floats(bias=bias)
         expected = (batch, queries.shape[2], queries.shape[1], capacity)
         if bias.shape not in (expected, (1, *expected[1:])):
             raise OperandError(f"The bias has shape {bias.shape}; expected {expected}, or a batch of 1.")
         bias = jnp.broadcast_to(bias.astype(jnp.float32), expected)
 
     def kernel(queries: jax.Array, cache: KeyValues, ends: jax.Array, bias: jax.Array | None) -> jax.Array:
-        return selection.run(attention_call(queries, cache, ends, bias, options, backend))
+        operands = (queries, cache, ends, bias)
+        return selection.run(calls.Attention(backend=resolve_backend(backend), operands=operands, options=options))
 
-    attend = differentiated_as(batched_by_rows(kernel, 4), functools.partial(reference.attention, options=options))
-    return attend(queries, cache, ends.astype(jnp.int32), bias)
+    attend = differentiated_as(batched_by_rows(kernel, 4), functools.partial(fallbacks.attention, options=options))
+    return attend(queries, cache, ends, bias)
+
+
+def _check_cache(cache: KeyValues) -> None:
+    if not isinstance(cache, KeyValues):
+        raise OperandError(f"cache is a {type(cache).__name__}; expected KeyValues.")
+    shape = cache.keys.shape
+    if len(shape) != 4 or 0 in shape[1:] or cache.values.shape != shape:
+        raise OperandError(f"Keys {shape} and values {cache.values.shape} must both be [B, kv_heads, S, head_dim].")
+    for buffer, scale in ((cache.keys, cache.key_scale), (cache.values, cache.value_scale)):
+        is_scaled = buffer.dtype == jnp.int8 and scale is not None and scale.shape == shape[:3]
+        if not is_scaled and (scale is not None or not jnp.issubdtype(buffer.dtype, jnp.floating)):
+            raise OperandError(
+                f"A cache is float with no scales, or int8 with scales {shape[:3]}; see KeyValues.zeros."
+            )

@@ -26,6 +26,15 @@ def interpreted() -> Iterator[None]:
         yield
 
 
+def is_interpreted() -> bool:
+    return _INTERPRET.value
+
+
+def is_on_hardware(name: BackendName) -> bool:
+    """Whether the backend's kernels run on a real GPU or TPU."""
+    return name in ("gpu", "tpu") and jax.default_backend() == name and not is_interpreted()
+
+
 def resolve_backend(name: str) -> BackendName:
     """Turns "auto" into the backend for JAX's default device, and checks any other name."""
     if name == "auto":
@@ -39,7 +48,7 @@ def resolve_backend(name: str) -> BackendName:
 def get_backend(name: BackendName) -> Backend:
     if name == "reference":
         raise Declined("the reference backend has no kernels")
-    return _load_backend(name, _INTERPRET.value)
+    return _load_backend(name, is_interpreted())
 
 
 @functools.cache

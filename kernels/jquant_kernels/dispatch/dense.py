@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Literal, TypeAlias, get_args
+import math
 
 import jax
 import jax.numpy as jnp
@@ -10,37 +10,14 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jquant_kernels import reference
-from jquant_kernels.dispatch import selection
+from jquant_kernels.dispatch import calls, selection
 from jquant_kernels.dispatch.backends import resolve_backend, to_input_order, unpack
-from jquant_kernels.dispatch.selection import Call
+from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_product, check_quantized
 from jquant_kernels.dispatch.transforms import batched_by_rows, differentiated_as
 from jquant_kernels.errors import OperandError
 from jquant_kernels.qarray import QArray
 
-Activations: TypeAlias = Literal["auto", "float", "int8", "fp8"]
-_ROUNDED_DTYPES = {"int8": jnp.int8, "fp8": jnp.float8_e4m3fn}
-
-
-def matmul_call(
-    x: jax.Array, weight: QArray, x_scale: jax.Array | None, bias: jax.Array | None, dtype: np.dtype, may_round: bool
-) -> Call:
-    return Call(
-        operation="matmul",
-        backend=weight.layout.backend,
-        operands=(x, weight, x_scale, bias),
-        candidates=lambda backend: backend.matmul(x, weight, dtype, may_round),
-        fallback=lambda x, weight, x_scale, bias: reference.matmul(x, unpack(weight), x_scale, bias, dtype),
-    )
-
-
-def lookup_call(table: QArray, ids: jax.Array, dtype: np.dtype) -> Call:
-    return Call(
-        operation="lookup",
-        backend=table.layout.backend,
-        operands=(table, ids),
-        candidates=lambda backend: backend.lookup(table, ids, dtype),
-        fallback=lambda table, ids: reference.dequantize(unpack(table, ids)).astype(dtype),
-    )
+ROUNDED_DTYPES = {"int8": jnp.int8, "fp8": jnp.float8_e4m3fn}
 
 
 @functools.partial(jax.jit, static_argnames="activations")
@@ -59,81 +36,82 @@ def matmul(
     Args:
         activations: "auto" lets CPU kernels round `x` to int8 in small groups, and "float" forbids that. "int8" and
             "fp8" round each row of `x` on every backend.
-        input_scale: a static scale for "int8" and "fp8", in place of each row's own.
+        input_scale: for "int8" and "fp8", one scale or one for each row `[..., 1]`, in place of the usual one.
     """
-    check_operands(x, weight.shape, ndim=2, activations=activations)
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise OperandError(f"The bias has shape {bias.shape}, but the weight has {weight.shape[0]} outputs.")
-    if input_scale is not None and activations not in _ROUNDED_DTYPES:
-        raise OperandError(f"input_scale needs activations 'int8' or 'fp8', not {activations!r}.")
-    dtype, shape = x.dtype, (*x.shape[:-1], weight.shape[0])
+    check_quantized("weight", weight)
+    check_product(x, weight.shape, ndim=2, activations=activations)
+    if bias is not None:
+        check_floats(bias=bias)
+        if bias.shape != weight.shape[:1]:
+            raise OperandError(f"The bias has shape {bias.shape}, but the weight has {weight.shape[0]} outputs.")
+    if input_scale is not None:
+        check_floats(input_scale=input_scale)
+        if activations not in ROUNDED_DTYPES:
+            raise OperandError(f"input_scale needs activations 'int8' or 'fp8', not {activations!r}.")
+        per_row = (*x.shape[:-1], 1)
+        if input_scale.size != 1 and input_scale.shape != per_row:
+            raise OperandError(f"input_scale has shape {input_scale.shape}; expected one number or {per_row}.")
+        input_scale = jnp.broadcast_to(input_scale.reshape(-1, 1), (math.prod(per_row), 1))
+    dtype, shape, backend = x.dtype, (*x.shape[:-1], weight.shape[0]), weight.layout.backend
     if x.size == 0:
         return jnp.zeros(shape, dtype)
 
-    def kernel(x: jax.Array, weight: QArray, bias: jax.Array | None, input_scale: jax.Array | None) -> jax.Array:
-        if activations in _ROUNDED_DTYPES:
-            codes, x_scale = reference.round_rows(x, _ROUNDED_DTYPES[activations], input_scale)
-            call = matmul_call(codes, weight, x_scale, bias, dtype, False)
-            if selection.choose(call).kernel.name != selection.XLA:
-                return selection.run(call)
-            x = (codes.astype(jnp.float32) * x_scale).astype(dtype)
-        return selection.run(matmul_call(x, weight, None, bias, dtype, activations == "auto"))
+    def kernel(x: jax.Array, input_scale: jax.Array | None, weight: QArray, bias: jax.Array | None) -> jax.Array:
+        x_scale = None
+        if activations in ROUNDED_DTYPES:
+            x, x_scale = reference.round_rows(x, ROUNDED_DTYPES[activations], input_scale)
+        operands, rounds = (x, weight, x_scale, bias), may_round(weight, activations)
+        return selection.run(calls.Matmul(backend=backend, operands=operands, dtype=dtype, may_round=rounds))
 
-    def equivalent(x: jax.Array, weight: QArray, bias: jax.Array | None, _: jax.Array | None) -> jax.Array:
-        return reference.matmul(x, unpack(jax.lax.stop_gradient(weight)), None, bias, dtype)
+    def equivalent(x: jax.Array, _: jax.Array | None, weight: QArray, bias: jax.Array | None) -> jax.Array:
+        return reference.matmul(x, unpack(weight), None, bias, dtype)
 
-    rows = x.reshape(-1, x.shape[-1])
+    rows, weight = x.reshape(-1, x.shape[-1]), jax.lax.stop_gradient(weight)
     if weight.order is not None:
         rows, weight = rows[:, weight.order], dataclasses.replace(weight, order=None)
-    return differentiated_as(batched_by_rows(kernel, 1), equivalent)(rows, weight, bias, input_scale).reshape(shape)
+    return differentiated_as(batched_by_rows(kernel, 2), equivalent)(rows, input_scale, weight, bias).reshape(shape)
+
+
+def may_round(weight: QArray, activations: Activations) -> bool:
+    return activations == "auto" and weight.layout.backend == "cpu"
 
 
 @functools.partial(jax.jit, static_argnames=("transposed", "backend"))
 def float_matmul(x: jax.Array, weight: jax.Array, *, transposed: bool = False, backend: str = "auto") -> jax.Array:
     """`x @ weight` for a float matrix `[K, N]`, or `[N, K]` if `transposed`, without a widened copy of it."""
-    check_operands(x, weight.shape if transposed else weight.shape[::-1], ndim=2)
+    check_floats(weight=weight)
+    check_product(x, weight.shape if transposed else weight.shape[::-1], ndim=2)
 
-    def equivalent(x: jax.Array, weight: jax.Array) -> jax.Array:
-        return reference.float_matmul(x, weight, transposed).astype(x.dtype)
+    def call(x: jax.Array, weight: jax.Array) -> calls.Call:
+        return calls.FloatMatmul(backend=resolve_backend(backend), operands=(x, weight), transposed=transposed)
 
-    def call(x: jax.Array, weight: jax.Array) -> Call:
-        return Call(
-            operation="float_matmul",
-            backend=resolve_backend(backend),
-            operands=(x, weight),
-            candidates=lambda backend: backend.float_matmul(x, weight, transposed),
-            fallback=equivalent,
-        )
-
-    rows = x.reshape(-1, x.shape[-1])
-    if x.size == 0 or selection.choose(call(rows, weight)).kernel.name == selection.XLA:
-        return equivalent(x, weight)
+    rows = jax.lax.collapse(x[None], 0, -1)
+    unbatched = call(rows, weight).abstract()
+    if x.size == 0 or selection.record(unbatched) or not selection.has_kernels(unbatched):
+        return unbatched.fallback(x, weight)
     kernel = batched_by_rows(lambda x, weight: selection.run(call(x, weight)), 1)
-    return differentiated_as(kernel, equivalent)(rows, weight).reshape(*x.shape[:-1], -1)
+    return differentiated_as(kernel, unbatched.fallback)(rows, weight).reshape(*x.shape[:-1], -1)
+
+
+def lookup(table: QArray, ids: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """Rows `[..., K]` of `table` `[N, K]`. An id outside the table gives a row of NaN."""
+    check_quantized("table", table)
+    if table.ndim != 2:
+        raise OperandError(f"The table has shape {table.shape}; expected 2 axes.")
+    result = jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(dtype))
+    check_floats(result=result)
+    return _lookup(table, as_int32("ids", ids), result.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
-def lookup(table: QArray, ids: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """Rows `[..., K]` of `table` `[N, K]`. An id outside the table gives a row of NaN."""
-    if table.ndim != 2 or not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise OperandError(f"lookup takes a matrix and integer ids, not shape {table.shape} and {ids.dtype} ids.")
-    shape = (*ids.shape, table.shape[1])
+def _lookup(table: QArray, ids: jax.Array, dtype: np.dtype) -> jax.Array:
+    shape, ids = (*ids.shape, table.shape[1]), ids.reshape(-1)
     if ids.size == 0:
         return jnp.zeros(shape, dtype)
-    ids = ids.reshape(-1).astype(jnp.int32)
+
+    def kernel(ids: jax.Array, table: QArray) -> jax.Array:
+        return selection.run(calls.Lookup(backend=table.layout.backend, operands=(table, ids), dtype=dtype))
+
     in_range = jnp.clip(ids, 0, table.shape[0] - 1)
-    kernel = batched_by_rows(lambda ids, table: selection.run(lookup_call(table, ids, jnp.dtype(dtype))), 1)
-    rows = to_input_order(kernel(in_range, jax.lax.stop_gradient(table)), table.order)
-    return jnp.where((in_range == ids)[:, None], rows, jnp.nan).reshape(shape)
-
-
-def check_operands(x: jax.Array, weight_shape: tuple[int, ...], *, ndim: int, activations: str = "auto") -> None:
-    """Checks activations `[..., K]` against a weight `[..., N, K]` with `ndim` axes."""
-    if activations not in get_args(Activations):
-        raise OperandError(f"Unknown activations {activations!r}; use one of {', '.join(get_args(Activations))}.")
-    if len(weight_shape) != ndim:
-        raise OperandError(f"The weight has shape {weight_shape}; expected {ndim} axes.")
-    if x.ndim == 0 or x.shape[-1] != weight_shape[-1]:
-        raise OperandError(f"The input has shape {x.shape}, but the weight takes {weight_shape[-1]} features.")
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise OperandError(f"The input has dtype {x.dtype}; expected a float dtype.")
+    rows = batched_by_rows(kernel, 1)(in_range, jax.lax.stop_gradient(dataclasses.replace(table, order=None)))
+    return jnp.where((in_range == ids)[:, None], to_input_order(rows, table.order), jnp.nan).reshape(shape)

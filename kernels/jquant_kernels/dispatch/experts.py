@@ -2,17 +2,15 @@
 
 import dataclasses
 import functools
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jquant_kernels import reference
-from jquant_kernels.dispatch import selection
-from jquant_kernels.dispatch.backends import unpack
-from jquant_kernels.dispatch.dense import check_operands
-from jquant_kernels.dispatch.selection import Call
+from jquant_kernels.dispatch import calls, fallbacks, selection
+from jquant_kernels.dispatch.dense import ROUNDED_DTYPES, may_round
+from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_product
 from jquant_kernels.dispatch.transforms import batched_by_rows, differentiated_as
 from jquant_kernels.errors import OperandError
 from jquant_kernels.qarray import QArray
@@ -20,43 +18,46 @@ from jquant_kernels.qarray import QArray
 _LARGEST_TILE = 128
 
 
-def tiled_matmul_call(tiles: jax.Array, weight: QArray, experts: jax.Array, may_round: bool) -> Call:
-    return Call(
-        operation="tiled_matmul",
-        backend=weight.layout.backend,
-        operands=(tiles, weight, experts),
-        candidates=lambda backend: backend.tiled_matmul(tiles, weight, may_round),
-        fallback=_tiled_matmul_in_xla,
-    )
-
-
-@functools.partial(jax.jit, static_argnames="activations")
 def expert_matmul(
-    x: jax.Array, weight: QArray | jax.Array, experts: jax.Array, *, activations: Literal["auto", "float"] = "auto"
+    x: jax.Array, weight: QArray | jax.Array, experts: jax.Array, *, activations: Activations = "auto"
 ) -> jax.Array:
     """Multiplies each row of `x` `[..., K]` by the matrix of `weight` `[E, N, K]` that `experts` `[...]` names.
 
-    An expert that does not exist gives a row of NaN.
+    An expert that does not exist gives a row of NaN. `activations` is as for `matmul`, and a float weight ignores it.
     """
-    check_operands(x, weight.shape, ndim=3, activations=activations)
-    if experts.shape != x.shape[:-1] or not jnp.issubdtype(experts.dtype, jnp.integer):
-        raise OperandError(f"experts is {experts.dtype} {experts.shape}; expected integers of shape {x.shape[:-1]}.")
+    return _expert_matmul(x, weight, as_int32("experts", experts), activations)
+
+
+@functools.partial(jax.jit, static_argnames="activations")
+def _expert_matmul(x: jax.Array, weight: QArray | jax.Array, experts: jax.Array, activations: Activations) -> jax.Array:
+    if not isinstance(weight, QArray):
+        check_floats(weight=weight)
+    check_product(x, weight.shape, ndim=3, activations=activations)
+    if experts.shape != x.shape[:-1]:
+        raise OperandError(f"experts has shape {experts.shape}; expected {x.shape[:-1]}, one for each row of x.")
     shape = (*experts.shape, weight.shape[1])
     if x.size == 0:
         return jnp.zeros(shape, x.dtype)
-    rows, experts = x.reshape(-1, x.shape[-1]), experts.reshape(-1).astype(jnp.int32)
+    rows, experts = x.reshape(-1, x.shape[-1]), experts.reshape(-1)
     in_range = jnp.clip(experts, 0, weight.shape[0] - 1)
     if isinstance(weight, QArray) and weight.order is not None:
         rows = jnp.take_along_axis(rows, weight.order[in_range], axis=1)
         weight = dataclasses.replace(weight, order=None)
 
     def kernel(tiles: jax.Array, tile_experts: jax.Array, weight: QArray | jax.Array) -> jax.Array:
-        if isinstance(weight, QArray):
-            return selection.run(tiled_matmul_call(tiles, weight, tile_experts, activations == "auto"))
-        return _tiled_matmul_in_xla(tiles, weight, tile_experts)
+        if not isinstance(weight, QArray):
+            return fallbacks.tiled_matmul(tiles, weight, tile_experts)
+        scale: jax.Array | int = 1
+        if activations in ROUNDED_DTYPES:
+            # Every float dtype holds the codes exactly, and a power of two keeps their float16 sums in range.
+            codes, scale = reference.round_rows(tiles, ROUNDED_DTYPES[activations])
+            tiles, scale = codes.astype(tiles.dtype) / 128, scale * 128
+        operands, rounds = (tiles, weight, tile_experts), may_round(weight, activations)
+        call = calls.TiledMatmul(backend=weight.layout.backend, operands=operands, may_round=rounds)
+        return (selection.run(call) * scale).astype(tiles.dtype)
 
     multiply = differentiated_as(
-        batched_by_rows(kernel, 2), lambda tiles, experts, weight: _tiled_matmul_in_xla(tiles, weight, experts)
+        batched_by_rows(kernel, 2), lambda tiles, experts, weight: fallbacks.tiled_matmul(tiles, weight, experts)
     )
     tile_rows = min(_LARGEST_TILE, 1 << max(0, (len(rows) // weight.shape[0]).bit_length() - 1))
     if tile_rows == 1:
@@ -76,15 +77,3 @@ def _sort_into_tiles(experts: jax.Array, count: int, tile_rows: int) -> tuple[ja
     places = (jnp.cumsum(tiles) - tiles)[experts] * tile_rows + rank
     most_tiles = (len(experts) + count * (tile_rows - 1)) // tile_rows
     return places, jnp.full(most_tiles, -1, jnp.int32).at[places // tile_rows].set(experts)
-
-
-def _tiled_matmul_in_xla(tiles: jax.Array, weight: QArray | jax.Array, experts: jax.Array) -> jax.Array:
-    # Rematerialized, or the backward pass would keep a float matrix for every tile.
-    @jax.checkpoint
-    def one(tile_and_expert: tuple[jax.Array, jax.Array]) -> jax.Array:
-        tile, expert = tile_and_expert
-        if isinstance(weight, QArray):
-            return reference.matmul(tile, unpack(lax.stop_gradient(weight).expert(expert)), dtype=tile.dtype)
-        return reference.float_matmul(tile, weight[expert], True).astype(tile.dtype)
-
-    return lax.map(one, (tiles, experts))

@@ -1,4 +1,4 @@
-"""Rules that let opaque kernels run under `vmap` and `grad`."""
+"""Rules that let opaque kernels run under `vmap`, `grad` and `shard_map`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -35,7 +35,7 @@ def batched_by_rows(operation: Operation, row_operands: int) -> Operation:
         result = wrapped(*rows, *operands[row_operands:])
         return result.reshape(size, -1, *result.shape[1:]), True
 
-    return wrapped
+    return lambda *operands: wrapped(*_varying(operands, operands))
 
 
 def differentiated_as(operation: Operation, equivalent: Operation) -> Operation:
@@ -51,4 +51,22 @@ def differentiated_as(operation: Operation, equivalent: Operation) -> Operation:
         return jax.vjp(equivalent, *operands)[1](cotangent)
 
     wrapped.defvjp(lambda *operands: (wrapped(*operands), operands), backward)
-    return wrapped
+    # Cast outside the rule, so that JAX sums the gradient of an operand that all shards share.
+    return lambda *operands: wrapped(*_varying(operands, operands))
+
+
+def varying_like_operands(kernel: Operation) -> Operation:
+    """Inside `shard_map`, marks a kernel's result as differing between shards wherever its operands do."""
+    return lambda *operands: _varying(kernel(*operands), operands)
+
+
+def _varying(tree: Any, like: Any) -> Any:
+    def axes(leaf: jax.Array) -> frozenset[Any]:
+        return jax.typeof(leaf).manual_axis_type.varying
+
+    def cast(leaf: jax.Array) -> jax.Array:
+        missing = [axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in wanted - axes(leaf)]
+        return lax.pcast(leaf, tuple(missing), to="varying") if missing else leaf
+
+    wanted = frozenset().union(*map(axes, jax.tree.leaves(like)))
+    return jax.tree.map(cast, tree)
