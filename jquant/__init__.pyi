@@ -6,7 +6,9 @@ from .cache import Cache as Cache
 from .errors import JQuantError as JQuantError
 from .generation import generate as generate
 from .generation import stream as stream
+from .loading import convert as convert
 from .loading import load as load
+from .loading import save as save
 from .models import Transformer as Transformer
 from .nn import QArray as QArray
 from .nn import QFormat as QFormat

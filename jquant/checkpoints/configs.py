@@ -40,12 +40,11 @@ def with_defaults(config: dict[str, Any], model_type: str) -> Any:
         raise CheckpointError(f"config.json is not a valid {model_type} config: {error}") from error
 
 
-def read_generation_config(files: Files, config: dict[str, Any]) -> dict[str, Any]:
-    """generation_config.json, or else the generation settings that older checkpoints keep in config.json."""
-    generation = files.read_json("generation_config.json")
+def generation_settings(generation: dict[str, Any] | None, config: dict[str, Any]) -> dict[str, Any]:
+    """The content of generation_config.json, or else the settings that older checkpoints keep in config.json."""
     if generation is None:
         names = import_transformers().GenerationConfig().to_dict()
-        merged = (config.get("text_config") or {}) | config
+        merged = (text if isinstance(text := config.get("text_config"), dict) else {}) | config
         generation = {name: value for name, value in merged.items() if name in names}
     return {name: value for name, value in generation.items() if value is not None}
 

@@ -1,15 +1,18 @@
 """A checkpoint's tensors under tidy names, with a record of which were used."""
 
+import copy
 import fnmatch
 import re
 from collections.abc import Iterable
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
 
 from jquant.checkpoints.linear import Linear
-from jquant.checkpoints.tensors import LazyTensor
+from jquant.checkpoints.tensors import LazyWeight, Tensors
 from jquant.errors import CheckpointError
+from jquant.nn.weights import HostWeight
 
 _OLD_SPELLINGS = {
     "gamma": "weight",
@@ -23,10 +26,11 @@ _OLD_ENDING = re.compile(rf"(?<=\.)({'|'.join(map(re.escape, _OLD_SPELLINGS))})$
 class Source:
     """`prefixes` are dropped from the names: the same model is saved with and without them."""
 
-    def __init__(self, tensors: dict[str, LazyTensor], prefixes: tuple[str, ...]) -> None:
+    def __init__(self, tensors: Tensors, prefixes: tuple[str, ...]) -> None:
         self._tensors = tensors
         self._saved_names: dict[str, str] = {}
         self._used: set[str] = set()
+        self._inputs: int | None = None
         leading = re.compile(f"^(?:{'|'.join(map(re.escape, prefixes))})*")
         for saved in tensors:
             name = _OLD_ENDING.sub(lambda match: _OLD_SPELLINGS[match[0]], leading.sub("", saved))
@@ -41,28 +45,34 @@ class Source:
     def has_weight(self, layer: str) -> bool:
         return f"{layer}.weight" in self._saved_names
 
+    def for_inputs(self, count: int) -> Self:
+        """The same source, for layers known to have this many inputs. Not every format records that."""
+        twin = copy.copy(self)
+        twin._inputs = count
+        return twin
+
     def shape(self, name: str) -> tuple[int, ...]:
-        return self._tensors[self._saved_name(name)].shape
+        tensor = self._tensors[self._saved_name(name)]
+        return tensor.decode(self._inputs).shape if isinstance(tensor, LazyWeight) else tensor.shape
 
     def tensor(self, name: str) -> np.ndarray:
-        saved = self._saved_name(name)
-        self._used.add(name)
-        array = self._tensors[saved].read()
-        if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize < 2:
-            raise CheckpointError(f"{saved} has dtype {array.dtype}; expected float32, float16 or bfloat16.")
-        return array.astype(np.float32) if array.dtype == np.float64 else array
+        return Linear(self._saved_name(name), self._weight(name)).floats
 
     def linear(self, name: str) -> Linear:
         """The layer of this name, or the bare tensor. `layer.weight` is the layer without its bias."""
         if name in self._saved_names:
-            return Linear(self._saved_names[name], self.tensor(name))
-        weight = self.tensor(f"{name}.weight")
+            return Linear(self._saved_names[name], self._weight(name))
+        weight = self._weight(f"{name}.weight")
         bias = self.tensor(f"{name}.bias") if f"{name}.bias" in self._saved_names else None
+        if bias is not None and bias.ndim != 1:
+            raise CheckpointError(f"{self._saved_names[f'{name}.bias']} has shape {bias.shape}; a bias has one axis.")
         return Linear(self._saved_names[f"{name}.weight"], weight, bias)
 
     def same_weights(self, first: str, second: str) -> bool:
-        """Whether two layers hold equal weights. It does not count as using them."""
+        """Whether two layers hold equal float weights. It does not count as using them."""
         left, right = (self._tensors[self._saved_name(f"{name}.weight")] for name in (first, second))
+        if isinstance(left, LazyWeight) or isinstance(right, LazyWeight):
+            return False
         return left.shape == right.shape and np.array_equal(left.read(), right.read())
 
     def check_claims(self, claimed: Iterable[str], ignored: Iterable[str]) -> None:
@@ -78,6 +88,17 @@ class Source:
 
     def check_all_used(self, ignored: Iterable[str]) -> None:
         self._reject([name for name in self._saved_names if name not in self._used], ignored)
+
+    def _weight(self, name: str) -> HostWeight:
+        saved = self._saved_name(name)
+        self._used.add(name)
+        tensor = self._tensors[saved]
+        if isinstance(tensor, LazyWeight):
+            return tensor.decode(self._inputs)
+        array = tensor.read()
+        if not jnp.issubdtype(array.dtype, jnp.floating) or array.dtype.itemsize < 2:
+            raise CheckpointError(f"{saved} has dtype {array.dtype}; expected float32, float16 or bfloat16.")
+        return array.astype(np.float32) if array.dtype == np.float64 else array
 
     def _reject(self, names: list[str], ignored: Iterable[str]) -> None:
         patterns = tuple(ignored)

@@ -1,16 +1,35 @@
-"""Lazy access to the tensors of a checkpoint."""
+"""Lazy access to tensors, in a file or in memory."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import json
+import math
+import os
+import sys
+import weakref
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any, TypeAlias
 
-import ml_dtypes  # noqa: F401  (gives NumPy the dtype bfloat16)
+import ml_dtypes  # noqa: F401  (gives NumPy the names of bfloat16 and the fp8 types)
 import numpy as np
 import safetensors
 
-from jquant.checkpoints.files import Files
+from jquant.checkpoints import limits
+from jquant.checkpoints.files import reading
 from jquant.errors import CheckpointError
+from jquant.nn.weights import HostWeight
+
+_SAFETENSORS_DTYPES = {
+    **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,31 +38,94 @@ class LazyTensor:
     read: Callable[[], np.ndarray]
 
 
-def open_tensors(files: Files) -> dict[str, LazyTensor]:
-    if (single := files.find("model.safetensors")) is not None:
-        return open_safetensors(single)
-    index = files.read_json("model.safetensors.index.json")
-    if index is None:
-        raise CheckpointError(f"{files.source} has neither model.safetensors nor model.safetensors.index.json.")
-    shards = index.get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
-        raise CheckpointError(f"The index of {files.source} needs a weight_map from tensor names to file names.")
-    tensors: dict[str, LazyTensor] = {}
-    for shard in sorted(set(shards.values())):
-        if (path := files.find(shard)) is None:
-            raise CheckpointError(f"The shard {shard} of {files.source} is missing; download it again.")
-        tensors |= {name: tensor for name, tensor in open_safetensors(path).items() if shards.get(name, shard) == shard}
-    return tensors
+@dataclasses.dataclass(frozen=True)
+class LazyWeight:
+    """A quantized layer's many tensors as one. `decode` takes the layer's number of inputs, if that is known."""
+
+    decode: Callable[[int | None], HostWeight]
+
+
+Tensors: TypeAlias = Mapping[str, LazyTensor | LazyWeight]
+
+
+class OpenFile:
+    """Stays open while tensors refer to it, so they stay whole if the file is replaced.
+
+    It is read and not mapped: mapped pages would stay resident, and add up to a float copy of the model.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with reading(path):
+            self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self.size = os.fstat(self._descriptor).st_size
+
+    def read(self, start: int, size: int) -> np.ndarray:
+        """`size` bytes from `start`."""
+        if min(start, size) < 0 or start + size > self.size:
+            raise self._truncated()
+        content, done = np.empty(size, np.uint8), 0
+        while done < size:
+            with reading(self.path):
+                count = os.preadv(self._descriptor, [content[done : done + (1 << 30)].data], start + done)
+            if not count:
+                raise self._truncated()
+            done += count
+        return content
+
+    def _truncated(self) -> CheckpointError:
+        return CheckpointError(f"{self.path} is truncated or damaged; download it again.")
 
 
 def open_safetensors(path: Path) -> dict[str, LazyTensor]:
+    file = OpenFile(path)
+    length = int(file.read(0, 8).view("<u8")[0])
     try:
-        # Mapped pages would stay resident, and add up to a float copy of the model.
-        file = safetensors.safe_open(path, framework="numpy", backend="pread")
-    except (safetensors.SafetensorError, OSError) as error:
-        raise CheckpointError(f"{path} is not a whole safetensors file ({error}); download it again.") from error
-    names = file.keys()
-    return {
-        name: LazyTensor(tuple(file.get_slice(name).get_shape()), functools.partial(file.get_tensor, name))
-        for name in names
-    }
+        if length > limits.JSON_BYTES:
+            raise ValueError(f"its header claims {length:,} bytes, and the limit is {limits.JSON_BYTES:,}")
+        # The library checks offsets, shapes and sizes against each other, but gives NumPy no fp8 tensors.
+        safetensors.safe_open(path, framework="numpy", backend="pread")
+        header = json.loads(file.read(8, length).tobytes())
+    except (safetensors.SafetensorError, OSError, ValueError, RecursionError) as error:
+        raise CheckpointError(f"{path} is not a whole safetensors file ({error!s:.200}); download it again.") from error
+    header.pop("__metadata__", None)
+
+    def read(name: str) -> np.ndarray:
+        entry = header[name]
+        if entry["dtype"] not in _SAFETENSORS_DTYPES:
+            raise CheckpointError(f"{name} in {path} has the dtype {entry['dtype']}, which is not supported.")
+        check_shape(name, entry["shape"])
+        start, end = entry["data_offsets"]
+        return (
+            file.read(8 + length + start, end - start).view(_SAFETENSORS_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        )
+
+    if not all(isinstance(entry, dict) and isinstance(entry.get("dtype"), str) for entry in header.values()):
+        raise CheckpointError(f"The header of {path} is damaged; download it again.")
+    return {name: LazyTensor(tuple(entry["shape"]), functools.partial(read, name)) for name, entry in header.items()}
+
+
+def check_shape(name: str, shape: tuple[int, ...]) -> None:
+    if len(shape) > limits.AXES or not math.prod(shape):
+        raise CheckpointError(f"{name} has shape {shape!s:.80}; a tensor has up to {limits.AXES} axes, none empty.")
+
+
+def from_state_dict(state: Mapping[str, Any]) -> dict[str, LazyTensor]:
+    """PyTorch tensors, on any device, or NumPy arrays."""
+
+    def read(name: str) -> np.ndarray:
+        tensor = state[name]
+        check_shape(name, tuple(tensor.shape))
+        if isinstance(tensor, np.ndarray):
+            return tensor.copy()
+        try:
+            # As bytes, since PyTorch gives NumPy no bfloat16; and a copy, since the model may go on training.
+            content = tensor.detach().reshape(-1).to("cpu", copy=True).contiguous().view(sys.modules["torch"].uint8)
+            return content.numpy().view(str(tensor.dtype).removeprefix("torch.")).reshape(tuple(tensor.shape))
+        except (AttributeError, KeyError, RuntimeError, TypeError) as error:
+            raise CheckpointError(f"{name} is no plain tensor with data ({error}); load the saved model.") from error
+
+    if strays := [name for name, value in state.items() if not isinstance(name, str) or not hasattr(value, "shape")]:
+        raise CheckpointError(f"A state dict maps names to tensors, but {strays[0]!r:.80} is something else.")
+    return {name: LazyTensor(tuple(value.shape), functools.partial(read, name)) for name, value in state.items()}

@@ -1,38 +1,83 @@
-"""Evaluates a converter's rules for each layer of a model, checking and quantizing on the way."""
+"""Evaluates the rules for each layer of a model, checking and quantizing on the way."""
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeAlias
+
+import jax
+import numpy as np
+from tqdm.auto import tqdm
 
 from jquant.checkpoints.linear import Linear, concatenate, split_experts
-from jquant.checkpoints.source import Source
-from jquant.converters.registry import Conversion
+from jquant.checkpoints.saved.writer import ReadyLayer
 from jquant.converters.rules import Fused, Rule, evaluate, source_names
 from jquant.errors import CheckpointError, UnsupportedModelError
+from jquant.loading.opening import Opened
+from jquant.models import Transformer
 from jquant.nn.dense import ExpertDense, Matrix
 from jquant.nn.layer import Layer
+from jquant.nn.weights import from_parts, parts_of
+from jquant.nn.wiring import direct_producers
 from jquant.quantization.rounding import quantize_array
 from jquant.quantization.schemes import Recipe, Scheme
+from jquant_kernels import Activations, BackendName
+
+# Changes some rows of a layer before they are quantized.
+Adjustment: TypeAlias = Callable[[Linear], Linear]
+
+
+def abstract_model(opened: Opened, dtype: np.dtype, backend: BackendName) -> Transformer:
+    try:
+        return Transformer(opened.spec, dtype=dtype, backend=backend, origin=opened.origin)
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise CheckpointError(f"The config describes no model that can be built: {error!r:.200}") from error
+
+
+def checked_rules(targets: Mapping[str, Layer], opened: Opened) -> dict[str, Rule]:
+    """The rule for each target. Fails before anything is read if a tensor is absent or belongs to no layer."""
+    if opened.rules is not None and (missing := [path for path in targets if path not in opened.rules]):
+        raise UnsupportedModelError(f"The converter has no rule for the layer {missing[0]}.")
+    rules = {path: path if opened.rules is None else opened.rules[path] for path in targets}
+    opened.source.check_claims((name for rule in rules.values() for name in source_names(rule)), opened.ignored)
+    return rules
 
 
 def converted_layers(
-    targets: Mapping[str, Layer], conversion: Conversion, source: Source, scheme: Scheme
-) -> Iterator[tuple[str, Linear]]:
+    targets: Mapping[str, Layer],
+    opened: Opened,
+    scheme: Scheme,
+    *,
+    adjustments: Mapping[str, Adjustment] | None = None,
+    progress: bool | None = None,
+) -> Iterator[ReadyLayer]:
     """Each target's weights in the portable layout. Every target is filled and every source is used, or this fails."""
     scheme.check_rules(targets.items())
-    if missing := [path for path in targets if path not in conversion.rules]:
-        raise UnsupportedModelError(f"The converter has no rule for the layer {missing[0]}.")
-    source.check_claims((name for path in targets for name in source_names(conversion.rules[path])), conversion.ignored)
-    # The largest come first, while little else is in memory.
-    for path in sorted(targets, key=lambda path: -math.prod(targets[path].weight_shape)):
-        layer = targets[path]
-        yield path, _convert_layer(layer, conversion.rules[path], source, scheme.recipe(path, layer))
-    source.check_all_used(conversion.ignored)
+    rules = checked_rules(targets, opened)
+    producers = direct_producers(opened.spec) if opened.keeps_rounded_inputs else {}
+    sizes = {path: math.prod(layer.weight_shape) for path, layer in targets.items()}
+    disable = None if progress is None else not progress
+    with tqdm(total=sum(sizes.values()), unit=" weights", unit_scale=True, leave=False, disable=disable) as bar:
+        # The largest come first, while little else is in memory.
+        for path in sorted(targets, key=lambda path: -sizes[path]):
+            layer, recipe = targets[path], scheme.recipe(path, targets[path])
+            linear = convert_layer(layer, rules[path], opened, recipe, (adjustments or {}).get(path))
+            if (producer := producers.get(path, "")) in targets:
+                linear = _reading_rounded(linear, convert_layer(targets[producer], rules[producer], opened))
+            # A head's errors go straight into the logits, so kernels do not round its input on their own.
+            default: Activations = "float" if layer.role == "head" else "auto"
+            yield ReadyLayer(path, linear, recipe.activations if recipe else opened.activations.get(path, default))
+            del linear
+            bar.update(sizes[path])
+    opened.source.check_all_used(opened.ignored)
 
 
-def _convert_layer(layer: Layer, rule: Rule, source: Source, recipe: Recipe | None) -> Linear:
+def convert_layer(
+    layer: Layer, rule: Rule, opened: Opened, recipe: Recipe | None = None, adjust: Adjustment | None = None
+) -> Linear:
     shape = layer.weight_shape
-    if isinstance(layer, ExpertDense):
+    is_split = isinstance(layer, ExpertDense) and opened.rules is not None
+    if is_split:
         shape = (shape[0] * shape[1], shape[2])
     # Where the rule has a part for each fused projection, a misshapen one can be named.
     sections = layer.sections if isinstance(layer, Matrix) and isinstance(rule, Fused) else ()
@@ -40,31 +85,47 @@ def _convert_layer(layer: Layer, rule: Rule, source: Source, recipe: Recipe | No
     # Groups along the output axis cross from one part to the next.
     by_part = recipe is not None and recipe.format.group_axis == "input"
     parts = []
-    for index, part in enumerate(evaluate(rule, source)):
+    for index, part in enumerate(evaluate(rule, opened.source.for_inputs(shape[-1]))):
         rows = sections[index : index + 1] if per_part else part.shape[:1] if isinstance(rule, Fused) else shape[:1]
-        _check(part, (*rows, *shape[1:]), layer)
+        part = _checked(part, (*rows, *shape[1:]), layer)
+        part = part if adjust is None else adjust(part)
         parts.append(_quantized(part, recipe) if by_part else part)
-    linear = concatenate(parts)
-    _check(linear, shape, layer)
-    if isinstance(layer, ExpertDense):
+    linear = _checked(concatenate(parts), shape, layer)
+    if is_split:
         linear = split_experts(linear, layer.weight_shape[0])
     return linear if by_part else _quantized(linear, recipe)
 
 
-def _check(linear: Linear, shape: tuple[int, ...], layer: Layer) -> None:
+def _checked(linear: Linear, shape: tuple[int, ...], layer: Layer) -> Linear:
     if linear.shape != shape:
         raise CheckpointError(f"{linear.name} has shape {linear.shape}, output first, but the config implies {shape}.")
+    if len(parts_of(linear.weight)) > 1 and layer.weight_name != "kernel" and not isinstance(layer, ExpertDense):
+        raise CheckpointError(f"{linear.name} is stored in several parts, which only a dense layer can be.")
     bias = linear.name.replace(".weight", ".bias")
     if linear.bias is None:
         if layer.bias is not None:
             raise CheckpointError(f"The checkpoint is missing {bias}.")
     elif layer.bias is None:
+        # Old quantizers give every layer a bias.
+        if not isinstance(linear.weight, np.ndarray) and not linear.bias.any():
+            return dataclasses.replace(linear, bias=None)
         raise CheckpointError(f"The checkpoint has an unused tensor, which its config does not account for: {bias}.")
     elif linear.bias.shape != shape[:1]:
         raise CheckpointError(f"{bias} has shape {linear.bias.shape}, but the config implies {shape[:1]}.")
+    return linear
 
 
 def _quantized(linear: Linear, recipe: Recipe | None) -> Linear:
     if recipe is None:
         return linear
     return dataclasses.replace(linear, weight=quantize_array(linear.floats, recipe, name=linear.name))
+
+
+def _reading_rounded(linear: Linear, producer: Linear) -> Linear:
+    """`linear`, taking the outputs of `producer` on the grid that they are already on."""
+    outputs = parts_of(producer.weight)[0].outputs
+    if outputs is None:
+        return linear
+    inputs = jax.tree.map(lambda leaf: leaf[:1], outputs)
+    parts = [dataclasses.replace(part, inputs=part.inputs and inputs) for part in parts_of(linear.weight)]
+    return dataclasses.replace(linear, weight=from_parts(parts))

@@ -1,5 +1,8 @@
 """The layers that hold matrices, float or quantized."""
 
+import itertools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -7,6 +10,8 @@ from jax.typing import DTypeLike
 
 import jquant_kernels
 from jquant.nn.layer import Layer, Role
+from jquant.nn.rounding import kernel_rounding, rounded
+from jquant.nn.weights import Composite, Part, parts_of
 from jquant_kernels import Activations, QArray
 
 
@@ -16,7 +21,10 @@ class Matrix(Layer):
     Attributes:
         activations: how a quantized product treats its input; see `matmul`.
         sections: the widths of the projections that are fused along the output axis.
+        observer: sees each input, and its experts if there are any. Calibration sets it on traced copies.
     """
+
+    observer: Callable[[jax.Array, jax.Array | None], None] | None = None
 
     def __init__(
         self, shape: tuple[int, ...], *, use_bias: bool = False, role: Role | None, sections: tuple[int, ...] = ()
@@ -26,18 +34,44 @@ class Matrix(Layer):
         self.sections = sections
 
     def _multiply(self, x: jax.Array) -> jax.Array:
-        weight = self.stored_weight()
+        if self.observer:
+            self.observer(x, None)
+        weight, bias = self.stored_weight(), self.stored_bias()
+        if not isinstance(weight, Composite):
+            return self._product(x, weight, bias, transposed=self.weight_name != "kernel")
+        ends = list(itertools.accumulate(part.rows for part in weight.parts))
+        biases = [None] * len(ends) if bias is None else jnp.split(bias, ends[:-1])
+        rows = jax.lax.collapse(x[None], 0, -1)
+        y = jnp.concatenate([self._apply(rows, *pair) for pair in zip(weight.parts, biases, strict=True)], -1)
+        return y.reshape(*x.shape[:-1], ends[-1])
+
+    def _apply(self, rows: jax.Array, part: Part, bias: jax.Array | None) -> jax.Array:
+        if isinstance(part.weight, QArray) and (in_kernel := kernel_rounding(rows, part.inputs)):
+            y = jquant_kernels.matmul(rows, part.weight, bias, activations=in_kernel[0], input_scale=in_kernel[1])
+        else:
+            y = self._product(rounded(rows, part.inputs), part.weight, bias, is_rounded=part.inputs is not None)
+        return rounded(y, part.outputs)
+
+    def _product(
+        self,
+        x: jax.Array,
+        weight: jax.Array | QArray,
+        bias: jax.Array | None,
+        *,
+        transposed: bool = True,
+        is_rounded: bool = False,
+    ) -> jax.Array:
         if isinstance(weight, QArray):
-            return jquant_kernels.matmul(x, weight, self.stored_bias(), activations=self.activations)
-        y = jquant_kernels.float_matmul(x, weight, transposed=self.weight_name != "kernel", backend=self.backend)
-        return self.add_bias(y).astype(y.dtype)
+            return jquant_kernels.matmul(x, weight, bias, activations="float" if is_rounded else self.activations)
+        y = jquant_kernels.float_matmul(x, weight, transposed=transposed, backend=self.backend)
+        return y if bias is None else (y + bias).astype(y.dtype)
 
 
 class Dense(Matrix):
     """`x @ kernel + bias` in `dtype`, or else in that of `x`, like `nnx.Linear`.
 
-    `kernel` is a float `[in, out]` array or a `QArray`, which has a row for each output. Without `rngs` the layer
-    holds placeholders until `assign` fills it.
+    `kernel` is a float `[in, out]` array or a `QArray`, which has a row for each output, or a `Composite`.
+    Without `rngs` the layer holds placeholders until `assign` fills it.
     """
 
     weight_name = "kernel"
@@ -89,7 +123,8 @@ class Embed(Matrix):
             )
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        table = self.stored_weight()
+        # Roundings on a table are those of the head that is tied to it.
+        table = parts_of(self.stored_weight())[0].weight
         if isinstance(table, QArray):
             return jquant_kernels.lookup(table, ids, self.dtype)
         return table.at[ids].get(mode="fill", wrap_negative_indices=False).astype(self.dtype)
@@ -106,4 +141,12 @@ class ExpertDense(Matrix):
         super().__init__((experts, sum(sections), in_features), role="dense", sections=sections * experts)
 
     def __call__(self, x: jax.Array, experts: jax.Array) -> jax.Array:
-        return jquant_kernels.expert_matmul(x, self.stored_weight(), experts, activations=self.activations)
+        if self.observer:
+            self.observer(x, experts)
+        results = []
+        for part in parts_of(self.stored_weight()):
+            inputs, outputs = jax.tree.map(lambda leaf: leaf[experts], (part.inputs, part.outputs))
+            activations = self.activations if inputs is None else "float"
+            y = jquant_kernels.expert_matmul(rounded(x, inputs), part.weight, experts, activations=activations)
+            results.append(rounded(y, outputs))
+        return jnp.concatenate(results, -1)

@@ -8,13 +8,14 @@ import numpy as np
 from flax import nnx
 
 import jquant_kernels
+from jquant.nn.rounding import rounded
+from jquant.nn.weights import Composite, HostWeight, Weight, map_matrices, parts_of
 from jquant_kernels import BackendName, QArray
 
 Role: TypeAlias = Literal["dense", "embedding", "head"]
-Weight: TypeAlias = np.ndarray | jax.Array | QArray
 
 
-class QParam(nnx.Variable[QArray]):
+class QParam(nnx.Variable[QArray | Composite]):
     """A quantized weight. It is no `nnx.Param`, so `nnx.grad` and optimizers leave it alone."""
 
 
@@ -38,15 +39,23 @@ class Layer(nnx.Module):
             nnx.Param(jax.ShapeDtypeStruct(weight_shape[:1], np.float32)) if use_bias else None  # type: ignore[arg-type]
         )
 
-    def stored_weight(self) -> jax.Array | QArray:
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the weight or the activations around it are."""
+        return isinstance(self.stored_weight(), QArray | Composite)
+
+    def stored_weight(self) -> jax.Array | QArray | Composite:
         return getattr(self, self.weight_name).get_value()
 
     def float_weight(self) -> jax.Array:
-        """The weight of a layer that is never quantized."""
-        return getattr(self, self.weight_name).get_value()
+        """The weight of a layer that no scheme quantizes, though a checkpoint may have."""
+        (part,) = parts_of(self.stored_weight())
+        return jquant_kernels.dequantize(part.weight) if isinstance(part.weight, QArray) else part.weight
 
     def add_bias(self, x: jax.Array) -> jax.Array:
-        return x if self.bias is None else x + self.bias.get_value()
+        """The last step of a layer in one part: the bias, and any rounding that its checkpoint declares."""
+        (part,) = parts_of(self.stored_weight())
+        return rounded(x if self.bias is None else x + self.bias.get_value(), part.outputs)
 
     def stored_bias(self) -> jax.Array | None:
         return None if self.bias is None else self.bias.get_value()
@@ -59,8 +68,13 @@ class Layer(nnx.Module):
                 raise jquant_kernels.OperandError(f"{type(self).__name__} expects shape {shape}, not {given.shape}.")
         if bias is not None and self.bias is None:
             raise jquant_kernels.OperandError(f"This {type(self).__name__} has no bias, but was given one.")
-        if isinstance(weight, QArray):
-            setattr(self, self.weight_name, QParam(jquant_kernels.pack(weight, name)))
+        if isinstance(weight, QArray | Composite):
+            packed = map_matrices(
+                lambda matrix: jquant_kernels.pack(matrix, name),
+                lambda array: jquant_kernels.place(np.asarray(array), name),
+                weight,
+            )
+            setattr(self, self.weight_name, QParam(packed))
         else:
             # Vectors are small, and widening them here saves an operation on every call.
             weight = np.asarray(weight, np.float32 if weight.ndim == 1 else None)
@@ -69,11 +83,11 @@ class Layer(nnx.Module):
         if bias is not None:
             self.bias = nnx.Param(jquant_kernels.place(np.asarray(bias, np.float32), name))
 
-    def export(self) -> tuple[np.ndarray | QArray, np.ndarray | None]:
+    def export(self) -> tuple[HostWeight, np.ndarray | None]:
         """The weight and bias on the host, as `assign` takes them."""
         weight = self.stored_weight()
-        if isinstance(weight, QArray):
-            return jax.device_get((_unpack(weight), self.stored_bias()))
+        if self.is_quantized:
+            return jax.device_get((map_matrices(_unpack, np.asarray, weight), self.stored_bias()))
         stored, bias = jax.device_get((weight, self.stored_bias()))
         return (stored.T if self.weight_name == "kernel" else stored), bias
 

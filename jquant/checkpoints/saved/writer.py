@@ -1,0 +1,121 @@
+"""Writes a folder a shard at a time."""
+
+import dataclasses
+import json
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from jquant import specs
+from jquant.checkpoints.files import Files
+from jquant.checkpoints.linear import Linear
+from jquant.checkpoints.saved.layers import part_entry, part_tensors
+from jquant.checkpoints.saved.manifest import FORMAT_VERSION, MANIFEST, LayerEntry, Manifest, read_manifest
+from jquant.checkpoints.saved.spec_json import from_json, to_json
+from jquant.checkpoints.staging import SaveError, check_room, commit, staged
+from jquant.models.origin import Origin
+from jquant.nn.weights import parts_of
+from jquant_kernels import Activations
+
+SHARD_BYTES = 256 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadyLayer:
+    """A layer of the model, on its way into the model or into a file."""
+
+    path: str
+    linear: Linear
+    activations: Activations
+
+
+def write_folder(
+    folder: Path,
+    spec: specs.ModelSpec,
+    origin: Origin,
+    layers: Iterable[ReadyLayer],
+    companions: Mapping[str, Path],
+    *,
+    overwrite: bool,
+    shard_bytes: int,
+) -> list[Path]:
+    """Gives the files that it wrote."""
+    # What could not be read back is not written.
+    described = to_json(from_json(to_json(spec)))
+    config = {
+        key: value
+        for key, value in origin.config.items()
+        if not key.endswith(("quantization_config", "compression_config"))
+    }
+    documents = {"config.json": config, "generation_config.json": origin.generation_config}
+    names = sorted({*documents, *companions})
+    if reserved := [name for name in companions if name == MANIFEST or name.startswith(("jquant-", ".jquant"))]:
+        raise SaveError(f"{reserved[0]} cannot be copied, since the format uses that name.")
+    with staged(folder) as staging:
+        earlier = read_manifest(Files.locate(folder))
+        if earlier is not None and not overwrite:
+            raise SaveError(f"{folder} already holds a saved model; ask to overwrite it, or choose another folder.")
+        ours = earlier.all_files if earlier else []
+        check_room(folder, names, ours)
+        for name, path in companions.items():
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, staging / name)
+        for name, document in documents.items():
+            (staging / name).write_text(json.dumps(document, indent=2) + "\n")
+        quantized: dict[str, LayerEntry] = {}
+        shards = _write_shards(staging, _tensors(layers, quantized), shard_bytes)
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            family=origin.family,
+            spec=described,
+            quantized=quantized,
+            shards=shards,
+            files=names,
+        )
+        (staging / MANIFEST).write_text(manifest.model_dump_json() + "\n", encoding="utf-8")
+        commit(folder, ours)
+    return [folder / name for name in manifest.all_files]
+
+
+def _tensors(layers: Iterable[ReadyLayer], quantized: dict[str, LayerEntry]) -> Iterator[tuple[str, np.ndarray]]:
+    """The layers' tensors. The entry of each quantized layer is added to `quantized` on the way."""
+    for layer in layers:
+        weight, bias = layer.linear.weight, layer.linear.bias
+        if isinstance(weight, np.ndarray):
+            yield f"{layer.path}.weight", weight
+        else:
+            parts = parts_of(weight)
+            quantized[layer.path] = LayerEntry(activations=layer.activations, parts=list(map(part_entry, parts)))
+            for index, part in enumerate(parts):
+                yield from part_tensors(layer.path, index, part).items()
+        if bias is not None:
+            yield f"{layer.path}.bias", bias
+
+
+def _write_shards(staging: Path, tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int) -> list[str]:
+    shards: list[str] = []
+    pending: dict[str, np.ndarray] = {}
+
+    def flush() -> None:
+        shards.append(f"jquant-{len(shards) + 1:05}.safetensors")
+        try:
+            safetensors.numpy.save_file(pending, staging / shards[-1])
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+        # The library makes files that only their owner can read.
+        shutil.copymode(staging / "config.json", staging / shards[-1])
+        pending.clear()
+
+    size = 0
+    for name, array in tensors:
+        if pending and size + array.nbytes > shard_bytes:
+            flush()
+            size = 0
+        # The library writes an array's memory as it lies.
+        pending[name] = np.ascontiguousarray(array)
+        size += array.nbytes
+    flush()
+    return shards

@@ -1,0 +1,130 @@
+"""The rounding of activations that a checkpoint declares. Values come back as floats, on the grid."""
+
+import dataclasses
+from typing import Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+from jax import lax
+
+from jquant_kernels.bits import AnyArray
+
+Grid: TypeAlias = Literal[
+    "int4", "uint4", "uint7", "int8", "uint8", "float4_e2m1fn", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"
+]
+RangeRule: TypeAlias = Literal["symmetric", "asymmetric", "power_of_two", "microscaling"]
+
+_MANTISSA_BITS = 23
+_EXPONENT_MASK = 0xFF << _MANTISSA_BITS
+_TINY = float(np.finfo(np.float32).tiny)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class StaticRounding:
+    """`(snap(x / scale) - zero) * scale`, with float32 leaves of shape `[1]` or `[features]`.
+
+    A feature whose scale is 0 stays as it is, so that rounded and unrounded outputs can be fused.
+    """
+
+    grid: Grid = dataclasses.field(metadata={"static": True})
+    scale: AnyArray
+    zero: AnyArray | None = None
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DynamicRounding:
+    """Each token, or each `group_size` features of it, gets a scale from its own range.
+
+    Attributes:
+        rule: "symmetric" maps the largest magnitude to half the grid's span, and "power_of_two" rounds that scale up.
+            "asymmetric" maps the range, with 0 in it, to the whole grid. "microscaling" is the MX formats' exponent.
+        per_tensor: whether one scale serves all tokens of a call, so that each result depends on the whole batch.
+    """
+
+    grid: Grid
+    rule: RangeRule = "symmetric"
+    group_size: int | None = None
+    per_tensor: bool = False
+
+
+Rounding: TypeAlias = StaticRounding | DynamicRounding
+
+
+def rounded(x: jax.Array, rounding: Rounding | None) -> jax.Array:
+    """`x` on the grid, in its own dtype. Gradients pass straight through."""
+    if rounding is None:
+        return x
+    values = lax.stop_gradient(x).astype(jnp.float32)
+    if isinstance(rounding, StaticRounding):
+        scale, zero = lax.stop_gradient((rounding.scale, rounding.zero))
+        values = jnp.where(scale > 0, _snap(values, rounding.grid, scale, zero), values)
+    elif rounding.per_tensor:
+        values = _snap(values, rounding.grid, *_fit(values.ravel(), rounding))
+    else:
+        width = x.shape[-1]
+        size = min(rounding.group_size or width, width)
+        # Zeros in a short last group leave its range as it is.
+        padded = jnp.pad(values, [*[(0, 0)] * (x.ndim - 1), (0, -width % size)])
+        groups = padded.reshape(*x.shape[:-1], padded.shape[-1] // size, size)
+        values = _snap(groups, rounding.grid, *_fit(groups, rounding)).reshape(padded.shape)[..., :width]
+    return values.astype(x.dtype) + (x - lax.stop_gradient(x))
+
+
+def kernel_rounding(x: jax.Array, rounding: Rounding | None) -> tuple[Literal["int8", "fp8"], jax.Array] | None:
+    """The `activations` and `input_scale` with which `matmul` itself rounds `x` `[M, K]` like this, if it can."""
+    if rounding is None or rounding.grid not in ("int8", "float8_e4m3fn"):
+        return None
+    match rounding:
+        case StaticRounding(zero=None):
+            scale = rounding.scale.reshape(())
+        case DynamicRounding(rule="symmetric" | "power_of_two", group_size=None, per_tensor=False):
+            scale, _ = _fit(lax.stop_gradient(x).astype(jnp.float32), rounding)
+        case _:
+            return None
+    return "int8" if rounding.grid == "int8" else "fp8", scale
+
+
+def _limits(grid: Grid) -> tuple[float, float]:
+    if grid == "uint7":
+        return 0, 127
+    info = ml_dtypes.iinfo(grid) if "int" in grid else ml_dtypes.finfo(grid)
+    return float(info.min), float(info.max)
+
+
+def _fit(groups: jax.Array, rounding: DynamicRounding) -> tuple[jax.Array, jax.Array | None]:
+    """The scale and zero of each run along the last axis."""
+    low, high = _limits(rounding.grid)
+    # XLA would multiply by a constant's reciprocal. The largest value lands on a tie, which that last bit decides.
+    span = lax.optimization_barrier(jnp.float32(high - low))
+    if rounding.rule == "asymmetric":
+        least, most = groups.min(-1, keepdims=True, initial=0), groups.max(-1, keepdims=True, initial=0)
+        scale = jnp.maximum((most - least) / span, _TINY)
+        return scale, jnp.clip(jnp.rint(low - least / scale), low, high)
+    largest = jnp.abs(groups).max(-1, keepdims=True, initial=0)
+    scale = largest / (span / 2)
+    if rounding.rule == "power_of_two":
+        scale = _leading_power(scale, carry=(1 << _MANTISSA_BITS) - 1)
+    elif rounding.rule == "microscaling":
+        half_step = 1 << (_MANTISSA_BITS - 1 - ml_dtypes.finfo(rounding.grid).nmant)
+        scale = _leading_power(largest, carry=half_step) / 2 ** (int(high).bit_length() - 1)
+    return jnp.maximum(scale, _TINY), None
+
+
+def _snap(x: jax.Array, grid: Grid, scale: jax.Array, zero: jax.Array | None) -> jax.Array:
+    low, high = _limits(grid)
+    if "int" in grid:
+        offset = 0 if zero is None else zero
+        return (jnp.clip(jnp.rint(x / scale) + offset, low, high) - offset) * scale
+    # By arithmetic: not every device has these types, and XLA may drop a cast there and back.
+    info, x = ml_dtypes.finfo(grid), jnp.clip(x / scale, low, high)
+    step = jnp.maximum(_leading_power(x), float(info.smallest_normal)) * 2.0**-info.nmant
+    return jnp.rint(x / step) * step * scale
+
+
+def _leading_power(x: jax.Array, carry: int = 0) -> jax.Array:
+    """The power of two in the float32 `x`, after `carry` is added to its mantissa."""
+    return lax.bitcast_convert_type((lax.bitcast_convert_type(x, jnp.int32) + carry) & _EXPONENT_MASK, jnp.float32)

@@ -1,0 +1,72 @@
+"""What a layer's weight can be: floats, a `QArray`, or parts of either with rounded activations."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from jquant.nn.rounding import Rounding, StaticRounding
+from jquant_kernels import QArray
+from jquant_kernels.bits import AnyArray
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """Some of a layer's outputs, from one matmul. In a stack of experts, every leaf leads with the expert axis.
+
+    Attributes:
+        weight: an array or a `QArray`, output first.
+        outputs: applied after the bias, with a scale for each output.
+    """
+
+    weight: AnyArray
+    inputs: Rounding | None = None
+    outputs: StaticRounding | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.weight.shape[_output_axis(self.weight.shape)]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Composite:
+    """Parts whose outputs stand side by side. Build one with `from_parts`."""
+
+    parts: tuple[Part, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = list(self.parts[0].weight.shape)
+        shape[_output_axis(shape)] = sum(part.rows for part in self.parts)
+        return tuple(shape)
+
+
+Weight: TypeAlias = np.ndarray | jax.Array | QArray | Composite
+HostWeight: TypeAlias = np.ndarray | QArray | Composite
+
+
+def parts_of(weight: Weight) -> tuple[Part, ...]:
+    return weight.parts if isinstance(weight, Composite) else (Part(weight),)
+
+
+def from_parts(parts: Sequence[Part]) -> HostWeight:
+    """The simplest weight that has these parts."""
+    is_plain = len(parts) == 1 and parts[0].inputs is None and parts[0].outputs is None
+    return parts[0].weight if is_plain else Composite(tuple(parts))
+
+
+def map_matrices(quantized: Callable[[QArray], QArray], other: Callable[[AnyArray], AnyArray], weight: Weight) -> Any:
+    """`quantized` of each `QArray` in the weight, and `other` of each array outside those."""
+    return jax.tree.map(
+        lambda node: quantized(node) if isinstance(node, QArray) else other(node),
+        weight,
+        is_leaf=lambda node: isinstance(node, QArray),
+    )
+
+
+def _output_axis(shape: Sequence[int]) -> int:
+    return max(len(shape) - 2, 0)
