@@ -1,0 +1,47 @@
+"""The texts that a command works on: its arguments, a file or standard input."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Texts = Annotated[list[str] | None, typer.Argument(help="The texts, unless --file holds them.", show_default=False)]
+LinesFile = Annotated[Path | None, typer.Option(help="A file with a text on each line, or - for standard input.")]
+Encoding = Annotated[str, typer.Option(help="That of --file.")]
+BatchSize = Annotated[int, typer.Option(help="The most items that run together.")]
+Truncate = Annotated[bool, typer.Option("--truncate", help="Cut texts that are too long for the model.")]
+
+
+def read_text(path: Path, encoding: str) -> str:
+    """A whole file, with plain newlines and without a byte order mark or the space around it."""
+    from jquant.errors import InputError
+
+    name = "Standard input" if str(path) == "-" else path
+    cure = "name its encoding with --encoding, such as utf-16 or cp1252"
+    try:
+        content = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
+        text = io.TextIOWrapper(io.BytesIO(content), encoding).read()
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror}.") from error
+    except LookupError as error:
+        raise InputError(f"There is no encoding {encoding!r}; try utf-8, utf-16 or cp1252.") from error
+    except UnicodeError as error:
+        raise InputError(f"{name} is not {encoding} text; {cure}.") from error
+    if "\0" in text:
+        raise InputError(f"{name} holds NUL characters; if it is text, {cure}.")
+    return text.removeprefix("\ufeff").strip()
+
+
+def given_texts(arguments: list[str] | None, file: Path | None, encoding: str) -> list[str]:
+    """The arguments, or else the lines of the file that are not blank."""
+    from jquant.errors import InputError
+
+    if (file is None) == (not arguments):
+        raise InputError("Give the texts either as arguments or with --file.")
+    if file is None:
+        return list(arguments or ())
+    if not (lines := [line.strip() for line in read_text(file, encoding).split("\n") if line.strip()]):
+        raise InputError(f"{file} holds no text.")
+    return lines

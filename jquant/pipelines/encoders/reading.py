@@ -1,0 +1,89 @@
+"""Tokenizes texts and pairs of texts, and runs a model over them in batches."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jquant.errors import InputError
+from jquant.pipelines.base import Pipeline, as_items, check_finite, check_unicode, is_text
+from jquant.pipelines.batching import batches
+
+Pair: TypeAlias = tuple[str, str]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Row:
+    ids: list[int]
+    types: list[int] | None
+
+
+class Reading(Pipeline):
+    """A pipeline whose model reads each text once."""
+
+    @functools.cached_property
+    def max_length(self) -> int | None:
+        """The most tokens that the model can take."""
+        stack = self.model.spec.encoder or self.model.spec.decoder
+        assert stack is not None
+        return stack.max_length
+
+    def tokenize(self, items: Sequence[str | Pair], cut_at: int | None) -> list[Row]:
+        """A row for each item. Those longer than the model's limit are an error, unless `cut_at` shortens them."""
+        for item in items:
+            for text in [item] if isinstance(item, str) else item:
+                check_unicode(text)
+        if not items:
+            return []
+        encoded = self.tokenizer(list(items), truncation=cut_at is not None, max_length=cut_at, verbose=False)
+        types = encoded.get("token_type_ids", [None] * len(items))
+        for index, ids in enumerate(encoded["input_ids"]):
+            if not ids:
+                raise InputError(f"Text {index + 1} is empty; give it at least one word.")
+            if self.max_length is not None and len(ids) > self.max_length:
+                raise InputError(
+                    f"Text {index + 1} has {len(ids)} tokens, and the model takes {self.max_length}. "
+                    "Split it, or allow its end to be cut with the truncate option."
+                )
+        return [Row(ids=ids, types=kinds) for ids, kinds in zip(encoded["input_ids"], types, strict=True)]
+
+    def run(self, rows: Sequence[Row], forward: Callable[..., Any]) -> Iterator[tuple[int, np.ndarray]]:
+        """Each row's index, and its share of the array that `forward` makes of a batch of the model's inputs."""
+        ids, types = [row.ids for row in rows], [row.types for row in rows]
+        with self.progress_bar(len(rows), "texts") as bar:
+            for batch in batches([len(row) for row in ids], self.batch_size, self.model.backend):
+                extra = {"token_type_ids": batch.pad(types)} if self._has_types and types[0] is not None else {}
+                results = np.asarray(forward(batch.pad(ids), batch.mask(ids), **extra), np.float32)
+                for index, result in zip(batch.indices, results, strict=False):
+                    yield index, check_finite(result[: len(ids[index])] if result.ndim > 1 else result)
+                bar.update(len(batch.indices))
+
+    def logits(self, *inputs: np.ndarray, **named: np.ndarray) -> Any:
+        return self.model(*inputs, **named).logits
+
+    def labels(self, count: int) -> list[str]:
+        names = self.config.get("id2label") or {}
+        return [str(names.get(str(index), f"LABEL_{index}")) for index in range(count)]
+
+    @functools.cached_property
+    def _has_types(self) -> bool:
+        # A tokenizer may mark the second text of a pair for a model that has no use for it.
+        encoder = self.model.spec.encoder
+        return encoder is not None and (getattr(encoder.frontend, "num_token_types", None) or 0) > 1
+
+
+def is_pair(value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and all(map(is_text, value))
+
+
+def as_pairs(first: Any, second: str | Iterable[str] | None) -> tuple[list[Pair], bool]:
+    """Pairs given as tuples, or as their first and second texts, where one text goes with each of a list."""
+    if second is None:
+        return as_items(first, is_pair, "a pair of texts as a tuple")
+    (firsts, one_first), (seconds, one_second) = (as_items(side, is_text, "a text") for side in (first, second))
+    firsts, seconds = firsts * (len(seconds) if one_first else 1), seconds * (len(firsts) if one_second else 1)
+    if len(firsts) != len(seconds):
+        raise InputError(f"{len(firsts)} texts cannot be paired with {len(seconds)}; give as many of each, or one.")
+    return list(zip(firsts, seconds, strict=True)), one_first and one_second

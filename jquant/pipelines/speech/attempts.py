@@ -1,0 +1,97 @@
+"""Decodes windows of speech, and tries again with more randomness where the result looks wrong."""
+
+import dataclasses
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jquant.generation import generate
+from jquant.models import Output, Transformer
+from jquant.pipelines.batching import filled
+from jquant.pipelines.speech.vocabulary import Vocabulary
+
+# The thresholds that Whisper was published with.
+_MOST_COMPRESSION = 2.4
+_LEAST_LOGPROB = -1.0
+_SILENCE_PROBABILITY = 0.6
+TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """Attributes:
+    tokens: those before the end token.
+    logprob: the mean over the tokens and the end token.
+    loops: whether the text compresses so well that it must be repeating itself.
+    """
+
+    tokens: list[int]
+    logprob: float
+    loops: bool
+
+    @property
+    def quality(self) -> tuple[bool, float]:
+        return not self.loops, self.logprob
+
+
+def select(encoded: Output, rows: list[int]) -> Output:
+    """These rows of an encoder's output, and filler rows."""
+    rows = filled(rows)
+    if rows == list(range(len(encoded.last_hidden_state))):
+        return encoded
+    return _take(encoded, np.array(rows))
+
+
+@jax.jit
+def _take(encoded: Output, rows: jax.Array) -> Output:
+    return jax.tree.map(lambda array: array[rows], encoded)
+
+
+def decode_windows(
+    model: Transformer,
+    vocabulary: Vocabulary,
+    encoded: Output,
+    prefixes: list[list[int]],
+    no_speech: np.ndarray,
+    temperatures: Sequence[float],
+    options: Mapping[str, Any],
+) -> list[list[int]]:
+    """The best tokens for each window, and none for one without speech. `no_speech` holds the chance of that."""
+    best: dict[int, Attempt] = {}
+    pending = list(range(len(prefixes)))
+    for temperature in temperatures:
+        sampling = {"do_sample": True, "temperature": temperature, "top_k": 0, "num_beams": 1} if temperature else {}
+        ids = np.array([prefixes[row] for row in filled(pending)])
+        settings: dict[str, Any] = {"do_sample": False, "seed": 0, **options, **sampling}
+        generated = generate(
+            model,
+            encoder_outputs=select(encoded, pending),
+            decoder_input_ids=ids,
+            decoder_start_token_id=int(ids[0, 0]),
+            eos_token_id=vocabulary.end,
+            output_logprobs=True,
+            **settings,
+        )
+        new = np.asarray(generated.sequences)[:, ids.shape[1] :].tolist()
+        for row, tokens, logprobs in zip(pending, new, np.asarray(generated.logprobs), strict=False):
+            attempt = _attempt(vocabulary, tokens, logprobs)
+            if row not in best and attempt.logprob < _LEAST_LOGPROB and no_speech[row] > _SILENCE_PROBABILITY:
+                attempt = Attempt(tokens=[], logprob=0, loops=False)
+            best[row] = max(best.get(row, attempt), attempt, key=lambda attempt: attempt.quality)
+        pending = [row for row in pending if best[row].loops or best[row].logprob < _LEAST_LOGPROB]
+        if not pending:
+            break
+    return [best[row].tokens for row in range(len(prefixes))]
+
+
+def _attempt(vocabulary: Vocabulary, tokens: list[int], logprobs: np.ndarray) -> Attempt:
+    tokens = tokens[: [*tokens, vocabulary.end].index(vocabulary.end)]
+    text = vocabulary.decode([token for token in tokens if token < vocabulary.end]).encode()
+    return Attempt(
+        tokens=tokens,
+        logprob=float(logprobs.sum()) / (len(tokens) + 1),
+        loops=len(text) > _MOST_COMPRESSION * len(zlib.compress(text)),
+    )

@@ -1,0 +1,1 @@
+"""Tasks that write text: continuing, answering, translating and summarizing."""
