@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from jquant import specs
 from jquant.converters.registry import Checkpoint, Conversion
 from jquant.converters.rules import Rule, each_block
-from jquant.converters.settings import first_present, is_tied
+from jquant.converters.vocabulary import shared_table
+
+_PLAIN_HEAD = specs.LanguageHead(tied=False)
 
 
 def tasks(stem: str, language_model: str = "ForCausalLM") -> dict[str, str]:
@@ -20,33 +22,28 @@ def decoder(
     blocks: Sequence[specs.BlockSpec],
     final_norm: specs.Norm | None,
     frontend: specs.Tokens | None = None,
-    head: specs.LanguageHead | None = None,
+    head: specs.LanguageHead = _PLAIN_HEAD,
     table_width: int | None = None,
     table: str,
     layers: str,
+    first_layer: int = 0,
     output: str = "lm_head",
     block_rules: Mapping[str, Rule],
     rules: Mapping[str, Rule],
     ignored: tuple[str, ...] = (),
 ) -> Conversion:
     """A decoder whose embedding `table`, list of `layers` and `output` matrix have those names in the checkpoint."""
-    config, tensors = checkpoint.config, checkpoint.tensors
-    claimed = bool(config.tie_word_embeddings)
-    table = first_present(tensors, (table, output) if claimed else (table,))
-    tied = is_tied(tensors, table, output, claimed=claimed)
-    head = (head or specs.LanguageHead(tied=tied)).replace(tied=tied)
+    shared = shared_table(checkpoint, (table,), output, head, biases=(f"{output}.bias",))
     stack = specs.StackSpec(
-        width=width, frontend=frontend or specs.Tokens(), blocks=tuple(blocks), final_norm=final_norm
+        width=width,
+        frontend=frontend or specs.Tokens(),
+        blocks=tuple(blocks),
+        final_norm=final_norm,
+        projected_width=None if table_width in (None, width) else table_width,
     )
-    spec = specs.ModelSpec(
-        vocabulary=specs.Vocabulary(size=config.vocab_size, width=table_width or width),
-        decoder=stack,
-        head=head if checkpoint.task == "language" else None,
-    )
-    shared = {"embedding": table, "head.output": output, "head.offsets": f"{output}.bias"}
-    buffers = ("*.inv_freq", "*.masked_bias")
+    vocabulary = specs.Vocabulary(size=checkpoint.config.vocab_size, width=table_width or width)
     return Conversion(
-        spec,
-        {**shared, **each_block("decoder", layers, len(blocks), block_rules), **rules},
-        ignored=(*buffers, *ignored, *([f"{output}.weight"] if tied else [])),
+        specs.ModelSpec(vocabulary=vocabulary, decoder=stack, head=shared.head),
+        {**shared.rules, **each_block("decoder", layers, len(blocks), block_rules, first=first_layer), **rules},
+        ignored=("*.inv_freq", "*.masked_bias", *ignored, *shared.ignored),
     )

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jquant import specs
+from jquant.converters.settings import require
 from jquant.errors import CheckpointError, UnsupportedModelError
 
 _SCALINGS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "su")
@@ -19,6 +20,7 @@ def rotary(parameters: Mapping[str, Any], dim: int, max_positions: int) -> specs
         raise UnsupportedModelError(f"The rope scaling {kind!r} is not supported. Supported: {', '.join(_SCALINGS)}.")
     if dim % 2:
         raise UnsupportedModelError(f"The config rotates {dim} features of each head; only even counts are supported.")
+    require(parameters, short_mscale=None, long_mscale=None, mrope_section=None, llama_4_scaling_beta=None)
     base = parameters["rope_theta"]
     # In float32, as the models were trained: at position 8,000 the last bit is a visible angle.
     periods = np.float32(base) ** (np.arange(0, dim, 2, dtype=np.float32) / np.float32(dim))
@@ -68,8 +70,8 @@ def _yarn_magnitude(parameters: Mapping[str, Any], factor: float) -> float:
     return 1 + growth
 
 
-def alibi(num_heads: int, *, steepest_exponent: float = 8, scale: float = 1) -> specs.Alibi:
+def alibi(num_heads: int, *, steepest_exponent: float = 8) -> specs.Alibi:
     """Geometric slopes. Heads beyond a power of two take the slopes that fall between the others."""
     whole = 1 << (num_heads.bit_length() - 1)
     steps = [*range(1, whole + 1), *(index + 0.5 for index in range(num_heads - whole))]
-    return specs.Alibi(slopes=tuple(scale * 2 ** (-steepest_exponent * step / whole) for step in steps))
+    return specs.Alibi(slopes=tuple(2 ** (-steepest_exponent * step / whole) for step in steps))

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from jquant import specs
 from jquant.checkpoints.configs import with_defaults
 from jquant.checkpoints.source import Source
-from jquant.checkpoints.tensors import LazyTensor
+from jquant.checkpoints.tensors import Tensors
 from jquant.converters.rules import Rules
 from jquant.errors import CheckpointError, JQuantError, UnsupportedModelError
 
@@ -31,9 +31,11 @@ class Checkpoint:
     Attributes:
         config: transformers' config object, or what the family's `read_config` returns.
         task: the value in the family's `architectures` for this checkpoint's class.
+        written: config.json as it stands, for the few values that transformers overwrites.
     """
 
     config: Any
+    written: Mapping[str, Any]
     task: str
     tensors: Source
 
@@ -103,12 +105,12 @@ def find_family(config: dict[str, Any]) -> tuple[Family, str]:
     return family, family.architectures[architecture]
 
 
-def convert(config: dict[str, Any], tensors: dict[str, LazyTensor]) -> tuple[Conversion, Source]:
+def convert(config: dict[str, Any], tensors: Tensors) -> tuple[Conversion, Source]:
     family, task = find_family(config)
     source = Source(tensors, family.prefixes)
     try:
         parsed = family.read_config(config) if family.read_config else with_defaults(config, family.model_type)
-        return family.convert(Checkpoint(parsed, task, source)), source
+        return family.convert(Checkpoint(parsed, config, task, source)), source
     except JQuantError:
         raise
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

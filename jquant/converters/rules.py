@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from jquant import specs
 from jquant.checkpoints.linear import Linear, concatenate
 from jquant.checkpoints.source import Source
 from jquant.errors import CheckpointError
@@ -70,9 +71,9 @@ def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
-def each_block(stack: str, source: str, count: int, rules: Mapping[str, Rule]) -> Rules:
-    """`rules` for each of a stack's blocks, from the list of layers called `source`."""
-    blocks = (within(f"{stack}.blocks.{index}", f"{source}.{index}", rules) for index in range(count))
+def each_block(stack: str, source: str, count: int, rules: Mapping[str, Rule], *, first: int = 0) -> Rules:
+    """`rules` for each of a stack's blocks, from the list of layers called `source`, from its `first` on."""
+    blocks = (within(f"{stack}.blocks.{index}", f"{source}.{first + index}", rules) for index in range(count))
     return {path: rule for block in blocks for path, rule in block.items()}
 
 
@@ -105,6 +106,12 @@ def regroup(rule: Rule, groups: int, sizes: Sequence[int], order: Sequence[int] 
     total = groups * sum(sizes)
     sections = np.split(np.arange(total).reshape(groups, -1), np.cumsum(sizes)[:-1], axis=1)
     return select(rule, np.concatenate([sections[i].ravel() for i in order or range(len(sizes))]), of=total)
+
+
+def qkv_by_group(rule: Rule, attention: specs.SelfAttention) -> Rule:
+    """A fused projection that has each key head's queries, key and value together."""
+    groups, size = attention.num_kv_heads, attention.head_dim
+    return regroup(rule, groups, (attention.num_heads // groups * size, size, size))
 
 
 def split_rotary_pairs(rule: Rule, *, heads: int, rotated_heads: int, head_dim: int, rotary_dim: int) -> Rule:
@@ -142,6 +149,38 @@ def zero_bias(rule: Rule) -> Rule:
     return Computed(add, (rule,))
 
 
+def with_bias(rule: Rule, bias: Rule | None) -> Rule:
+    """A layer with a bias that is stored elsewhere, or with none."""
+    if bias is None:
+        return Computed(lambda linear: dataclasses.replace(linear, bias=None), (rule,))
+    return Computed(lambda linear, vector: dataclasses.replace(linear, bias=vector.floats), (rule, bias))
+
+
+def ones(count: int) -> Rule:
+    """The scale of a norm that has no weights."""
+    return Computed(lambda: Linear("ones", np.ones(count, np.float32)), ())
+
+
+def weight_normalized(layer: str) -> Rule:
+    """A convolution that is stored as a direction and a length for each of its taps."""
+
+    def combine(length: Linear, direction: Linear) -> Linear:
+        weight = direction.floats.astype(np.float32)
+        norms = np.sqrt(np.square(weight).sum((0, 1), keepdims=True, dtype=np.float64))
+        if length.shape != norms.shape:
+            raise CheckpointError(
+                f"{length.name} has shape {length.shape}, but {direction.name} implies {norms.shape}."
+            )
+        return Linear(direction.name, weight * (length.floats / norms).astype(np.float32))
+
+    return with_bias(Computed(combine, (f"{layer}.weight_g", f"{layer}.weight_v")), f"{layer}.bias")
+
+
 def conv_windows(rule: Rule) -> Rule:
     """A convolution's `[out, in, size]` as a matrix over time-major windows."""
     return map_weight(rule, lambda w: w.swapaxes(1, 2).reshape(len(w), -1) if w.ndim == 3 else w)
+
+
+def stacked_experts(rule: Rule) -> Rule:
+    """`[experts, out, in]` as the rows of one expert after another."""
+    return map_weight(rule, lambda weight: weight.reshape(-1, weight.shape[-1]))

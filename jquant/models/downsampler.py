@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jquant import specs
+from jquant.models.block import Block
 from jquant.models.padding import zero_padding
 from jquant.nn.attention import SelfAttention
 from jquant.nn.context import Context
@@ -41,12 +42,15 @@ class DownsamplingBlock(nnx.Module):
 
 class Downsampler(nnx.Module):
     def __init__(self, spec: specs.Downsampler, width: int) -> None:
+        self.entry = None if spec.entry is None else Block(spec.entry, width, 0)
         self.projection = None if width == spec.width else Dense(width, spec.width)
         self.projection_norm = None if width == spec.width else Norm(spec.norm, spec.width)
         self.blocks = nnx.List(DownsamplingBlock(spec) for _ in range(spec.num_blocks))
 
     def __call__(self, x: jax.Array, context: Context) -> tuple[jax.Array, jax.Array]:
         """The shorter sequences and their lengths."""
+        if self.entry is not None:
+            x = self.entry(x, context)
         if self.projection is not None:
             x = normalize(self.projection_norm, self.projection(x.astype(context.dtype)))
         for block in self.blocks:

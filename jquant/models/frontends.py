@@ -34,7 +34,7 @@ class Embedded:
 
 class Tokens(nnx.Module):
     def __init__(self, spec: specs.Tokens, width: int, vocabulary: specs.Vocabulary) -> None:
-        self.scale = spec.scale
+        self.spec = spec
         own = spec.vocabulary
         self.embedding = None if own is None else Embed(own.size, own.width)
         table_width = (own or vocabulary).width
@@ -57,12 +57,14 @@ class Tokens(nnx.Module):
         if inputs.ids is not None:
             if inputs.shift_behind is not None:
                 x = jnp.roll(x, 1, axis=1).at[:, 0].set(inputs.shift_behind)
-            x = (self.embedding or shared)(x) * self.scale
+            x = (self.embedding or shared)(x)
+        if inputs.ids is not None or self.spec.scale_given:
+            x = x.astype(jnp.float32) * self.spec.scale
         if self.projection is not None:
             x = self.projection(x.astype(dtype))
         x = x.astype(jnp.float32)
         if inputs.position_ids is None:
-            positions = zero_padding(starts[:, None] + jnp.arange(x.shape[1]), counts)
+            positions = zero_padding(starts[:, None] + jnp.arange(x.shape[1]) + self.spec.first_position, counts)
         else:
             positions = arranged(inputs.position_ids)
         if self.token_types is not None:

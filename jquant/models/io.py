@@ -1,10 +1,14 @@
 """What goes into a stack and what comes out of a model."""
 
 import dataclasses
+from typing import TypeAlias
 
 import jax
 
 from jquant.cache import Cache
+
+# All cross-attention heads, none, or these (layer, head) pairs.
+HeadChoice: TypeAlias = bool | tuple[tuple[int, int], ...]
 
 
 @jax.tree_util.register_dataclass
@@ -34,6 +38,7 @@ class Output:
 
     Attributes:
         attention_mask: `[B, T]`, which positions of `last_hidden_state` are not padding.
+        cross_attentions: weights `[B, H, T, S]` for each layer, or `[B, T, S]` for each head that was asked for.
         past_key_values: the cache for the next call, if this one was given a cache.
     """
 

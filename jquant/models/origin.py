@@ -10,6 +10,7 @@ class Origin:
     Attributes:
         source: a Hub name or an absolute folder, which also holds the tokenizer; None if there are no files.
         generation_json: the checkpoint's generation config, as text so that it can be hashed.
+        config_json: its config.json, likewise.
     """
 
     source: str | None = None
@@ -17,6 +18,11 @@ class Origin:
     subfolder: str | None = None
     family: str | None = None
     generation_json: str = "{}"
+    config_json: str = "{}"
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return json.loads(self.config_json)
 
     @property
     def generation_config(self) -> dict[str, Any]:

@@ -14,10 +14,10 @@ from jquant.cache import Cache
 from jquant.models.block import Block
 from jquant.models.downsampler import Downsampler
 from jquant.models.frontends import build_frontend, embed
-from jquant.models.io import Output, StackInputs
+from jquant.models.io import HeadChoice, Output, StackInputs
 from jquant.models.padding import length_mask, reorder, tokens_first
 from jquant.nn.context import Context
-from jquant.nn.dense import Embed
+from jquant.nn.dense import Dense, Embed
 from jquant.nn.norm import normalize, optional_norm
 from jquant.nn.positions import RelativeBuckets, slot_distances
 from jquant_kernels import BackendName
@@ -31,6 +31,8 @@ class Stack(nnx.Module):
         self.position = None if spec.shared_position is None else RelativeBuckets(spec.shared_position)
         self.blocks = nnx.List(Block(block, spec.width, index) for index, block in enumerate(spec.blocks))
         self.final_norm = optional_norm(spec.final_norm, spec.width)
+        projected = spec.projected_width
+        self.projection = None if projected is None else Dense(spec.width, projected, use_bias=False)
         self.downsampler = None if spec.downsampler is None else Downsampler(spec.downsampler, spec.width)
 
     def bodies(self, kind: type[Body]) -> Iterator[Body]:
@@ -49,19 +51,21 @@ class Stack(nnx.Module):
         cache: Cache | None = None,
         encoded: Output | None = None,
         output_hidden_states: bool = False,
-        output_cross_attentions: bool = False,
+        output_cross_attentions: HeadChoice = False,
     ) -> Output:
         batch = jax.tree.leaves(inputs)[0].shape[0]
         starts = jnp.zeros(batch, jnp.int32) if cache is None else cache.lengths
         embedded = embed(self.frontend, inputs, embedding, starts, dtype)
         x, counts = embedded.hidden, embedded.counts
+        lengths = starts + counts if inputs.lengths is None else inputs.lengths
+        positions = jnp.arange(x.shape[1])[None] if embedded.positions is None else embedded.positions
         context = Context(
             dtype=dtype,
             backend=backend,
             starts=starts,
-            lengths=starts + counts if inputs.lengths is None else inputs.lengths,
-            positions=jnp.arange(x.shape[1])[None] if embedded.positions is None else embedded.positions,
-            cross_attentions=[] if output_cross_attentions else None,
+            lengths=lengths,
+            positions=positions,
+            extents=lengths if inputs.position_ids is None else positions.max(1) + 1,
         )
         if cache is not None:
             context.buffers, context.memory_lengths = cache.layers | cache.memory, cache.memory_lengths
@@ -76,6 +80,8 @@ class Stack(nnx.Module):
             states.append(x)
             x = block(x, context)
         x = normalize(self.final_norm, x)
+        if self.projection is not None:
+            x = self.projection(x.astype(dtype)).astype(jnp.float32)
         states.append(x)
         if self.downsampler is not None:
             x, counts = self.downsampler(x, context)
@@ -87,14 +93,31 @@ class Stack(nnx.Module):
             x = jnp.where(cache.lengths[:, None, None] <= cache.capacity, x, jnp.nan)
 
         as_given = None if embedded.order is None else jnp.argsort(embedded.order, axis=1)
-        weights = [reorder(heads.swapaxes(1, 2), as_given).swapaxes(1, 2) for heads in context.cross_attentions or ()]
+        weights = _cross_attentions(context, output_cross_attentions, as_given, encoded)
         return Output(
             last_hidden_state=reorder(x, as_given).astype(dtype),
             attention_mask=reorder(length_mask(counts, x.shape[1]), as_given),
             hidden_states=tuple(reorder(state, as_given) for state in states) if output_hidden_states else None,
-            cross_attentions=tuple(weights) or None,
+            cross_attentions=weights,
             past_key_values=cache,
         )
+
+
+def _cross_attentions(
+    context: Context, choice: HeadChoice, as_given: jax.Array | None, encoded: Output | None
+) -> tuple[jax.Array, ...] | None:
+    """The chosen heads' weights, with queries and keys where the caller put them."""
+    if not choice:
+        return None
+    order = None if encoded is None else tokens_first(encoded.attention_mask)
+
+    def weights(layer: int, heads: slice) -> jax.Array:
+        found = reorder(context.cross_attentions[layer](heads).swapaxes(1, 2), as_given).swapaxes(1, 2)
+        return found if order is None else reorder(found.swapaxes(1, 3), jnp.argsort(order, axis=1)).swapaxes(1, 3)
+
+    if choice is True:
+        return tuple(weights(layer, slice(None)) for layer in range(len(context.cross_attentions)))
+    return tuple(weights(layer, slice(head, head + 1))[:, 0] for layer, head in choice)
 
 
 def as_memory(encoded: Output, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:

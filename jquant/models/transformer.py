@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import jax
@@ -15,14 +16,14 @@ from jquant import specs
 from jquant.cache import Cache
 from jquant.errors import InputError
 from jquant.models.heads import apply_head, build_head
-from jquant.models.io import Output, StackInputs
+from jquant.models.io import HeadChoice, Output, StackInputs
 from jquant.models.origin import Origin
 from jquant.models.stack import Stack, as_memory
-from jquant.models.validation import ArrayLike, is_traced, speech_inputs, text_inputs
+from jquant.models.validation import ArrayLike, chosen_heads, is_traced, speech_inputs, text_inputs
 from jquant.nn.attention import CrossAttention, SelfAttention
 from jquant.nn.dense import Embed
 from jquant.nn.layer import Role
-from jquant_kernels import BackendName, KeyValues, QArray
+from jquant_kernels import BackendName, KeyValues
 
 
 class Transformer(nnx.Module):
@@ -62,7 +63,7 @@ class Transformer(nnx.Module):
         past_key_values: Cache | None = None,
         logits_to_keep: int = 0,
         output_hidden_states: bool = False,
-        output_cross_attentions: bool = False,
+        output_cross_attentions: bool | Iterable[Sequence[int]] = False,
     ) -> Output:
         """Runs the model, compiled once for each shape of input.
 
@@ -70,6 +71,7 @@ class Transformer(nnx.Module):
             encoder_outputs: the result of `encode`, in place of the encoder's inputs.
             past_key_values: a cache from `init_cache` or from the last call. The inputs are then only the new tokens.
             logits_to_keep: a language head computes only this many last positions; 0 means all.
+            output_cross_attentions: True for the weights of all heads, or the (layer, head) pairs to compute.
         """
         spec, cache = self.spec, past_key_values
         has_both = spec.encoder is not None and spec.decoder is not None
@@ -116,7 +118,7 @@ class Transformer(nnx.Module):
             cache,
             logits_to_keep,
             output_hidden_states,
-            output_cross_attentions,
+            chosen_heads(spec.decoder, output_cross_attentions),
         )
 
     def encode(
@@ -146,7 +148,7 @@ class Transformer(nnx.Module):
         if batch_size < 1 or capacity < 1:
             raise InputError(f"A cache needs a positive batch size and capacity, not {batch_size} and {capacity}.")
         if dtype is None:
-            quantized = any(isinstance(a.qkv.stored_weight(), QArray) for a in self.decoder.bodies(SelfAttention))
+            quantized = any(a.qkv.is_quantized for a in self.decoder.bodies(SelfAttention))
             dtype = jnp.float16 if quantized and self.dtype == jnp.float32 else self.dtype
         return _init_cache(self.anonymous(), encoder_outputs, batch_size, capacity, np.dtype(dtype))
 
@@ -190,7 +192,7 @@ class Transformer(nnx.Module):
         cache: Cache | None = None,
         logits_to_keep: int = 0,
         output_hidden_states: bool = False,
-        output_cross_attentions: bool = False,
+        output_cross_attentions: HeadChoice = False,
     ) -> Output:
         """The last stack and the head on checked inputs, for use inside a compiled function."""
         stack = self.decoder or self.encoder
@@ -243,7 +245,7 @@ def _run(
     cache: Cache | None,
     logits_to_keep: int,
     output_hidden_states: bool,
-    output_cross_attentions: bool,
+    output_cross_attentions: HeadChoice,
 ) -> Output:
     if source is not None:
         encoded = _encode(model, source, output_hidden_states)

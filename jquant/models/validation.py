@@ -1,5 +1,7 @@
 """Checks a caller's inputs and turns them into a stack's. Values are checked unless they are traced."""
 
+import operator
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -9,7 +11,7 @@ import numpy as np
 from jquant import specs
 from jquant.cache import Cache
 from jquant.errors import InputError
-from jquant.models.io import StackInputs
+from jquant.models.io import HeadChoice, StackInputs
 
 # A NumPy or JAX array, or nested lists.
 ArrayLike: TypeAlias = Any
@@ -50,7 +52,8 @@ def text_inputs(
     if ids is not None:
         ids = _indices(f"{prefix}input_ids", ids, shape, mask, vocabulary.size, "the vocabulary")
     if position_ids is not None:
-        position_ids = _indices("position_ids", position_ids, shape, mask, stack.max_length, "the position table")
+        rows = None if frontend.positions is None else frontend.positions.size
+        position_ids = _indices("position_ids", position_ids, shape, mask, rows, "the position table")
     if token_type_ids is not None:
         # Tokenizers hand zeros to models without token types.
         token_type_ids = _indices(
@@ -65,6 +68,29 @@ def text_inputs(
         if cache is not None and np.max(lengths) > cache.capacity:
             raise InputError(f"{np.max(lengths)} tokens do not fit a cache of {cache.capacity}; make a larger one.")
     return StackInputs(ids=ids, values=embeds, mask=mask, position_ids=position_ids, token_type_ids=token_type_ids)
+
+
+def chosen_heads(decoder: specs.StackSpec | None, choice: bool | Iterable[Sequence[int]]) -> HeadChoice:
+    """`output_cross_attentions`, checked and hashable."""
+    if choice is False:
+        return False
+    branches = (branch for block in (decoder.blocks if decoder else ()) for branch in block.branches)
+    counts = [branch.body.num_heads for branch in branches if isinstance(branch.body, specs.CrossAttention)]
+    if not counts:
+        raise InputError("Only encoder-decoder models take output_cross_attentions.")
+    if choice is True:
+        return True
+    try:
+        pairs = tuple((operator.index(layer), operator.index(head)) for layer, head in choice)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"output_cross_attentions is {choice!r}; pass True or (layer, head) pairs.") from error
+    for layer, head in pairs:
+        if not (0 <= layer < len(counts) and 0 <= head < counts[layer]):
+            raise InputError(
+                f"output_cross_attentions names head {head} of layer {layer}, but the decoder has {len(counts)} "
+                f"layers of {counts[0]} heads."
+            )
+    return pairs
 
 
 def check_length(stack: specs.StackSpec, length: int, subject: str) -> None:

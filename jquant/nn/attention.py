@@ -1,5 +1,7 @@
 """Self-attention and attention over an encoder's output."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -9,7 +11,7 @@ import jquant_kernels
 from jquant import specs
 from jquant.nn.context import Context
 from jquant.nn.dense import Dense
-from jquant.nn.norm import normalize, optional_norm
+from jquant.nn.norm import optional_norm
 from jquant.nn.positions import attention_position, slot_distances
 from jquant_kernels import AttentionOptions, KeyValues
 
@@ -35,9 +37,11 @@ class SelfAttention(nnx.Module):
         heads = self.qkv(x).reshape(batch, count, -1, spec.head_dim)
         if spec.clip is not None:
             heads = jnp.clip(heads, -spec.clip, spec.clip)
-        queries, keys, values = jnp.split(heads, (spec.num_heads, spec.num_heads + spec.num_kv_heads), axis=2)
-        queries = self.position.rotate(normalize(self.query_norm, queries), context).astype(x.dtype)
-        keys = self.position.rotate(normalize(self.key_norm, keys), context).astype(x.dtype)
+        rotated, values = jnp.split(heads, (spec.num_heads + spec.num_kv_heads,), axis=2)
+        if self.query_norm is not None and self.key_norm is not None:
+            queries, keys = jnp.split(rotated, (spec.num_heads,), axis=2)
+            rotated = jnp.concatenate([self.query_norm(queries), self.key_norm(keys)], axis=2)
+        queries, keys = jnp.split(self.position.rotate(rotated, context).astype(x.dtype), (spec.num_heads,), axis=2)
         if context.buffers is None:
             seen = _as_buffers(keys, values)
         else:
@@ -69,20 +73,28 @@ class CrossAttention(nnx.Module):
 
     def __call__(self, x: jax.Array, context: Context) -> jax.Array:
         batch, count, _ = x.shape
-        queries = self.query(x).reshape(batch, count, -1, self.spec.head_dim)
+        assert context.memory_lengths is not None
+        # Beams are adjacent rows that share one row of memory, which is then read once for all of them.
+        queries = self.query(x).reshape(len(context.memory_lengths), -1, self.spec.num_heads, self.spec.head_dim)
         if context.memory is None:
             assert context.buffers is not None
             seen = context.buffers[self.slot]
         else:
             seen = _as_buffers(*self.project(context.memory))
-        assert context.memory_lengths is not None
         options = AttentionOptions(scale=_scale(self.spec), causal=False)
-        if context.cross_attentions is not None:
-            scores = jnp.einsum("bthd,bhsd->bhts", queries, seen.keys, preferred_element_type=jnp.float32)
-            filled = jnp.arange(seen.capacity) < context.memory_lengths[:, None, None, None]
-            context.cross_attentions.append(jax.nn.softmax(scores * options.scale, where=filled))
+        context.cross_attentions.append(
+            functools.partial(_weights, queries, seen, context.memory_lengths, options.scale)
+        )
         mixed = jquant_kernels.attention(queries, seen, context.memory_lengths, options, backend=context.backend)
         return self.output(mixed.reshape(batch, count, -1))
+
+
+def _weights(queries: jax.Array, seen: KeyValues, lengths: jax.Array, scale: float, heads: slice) -> jax.Array:
+    keys = seen.keys[:, heads].astype(jnp.float32)
+    if seen.key_scale is not None:
+        keys *= seen.key_scale[:, heads, :, None]
+    scores = jnp.einsum("bthd,bhsd->bhts", queries[:, :, heads], keys, precision="highest")
+    return jax.nn.softmax(scores * scale, where=jnp.arange(seen.capacity) < lengths[:, None, None, None])
 
 
 def _as_buffers(keys: jax.Array, values: jax.Array) -> KeyValues:

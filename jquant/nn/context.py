@@ -1,8 +1,10 @@
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import numpy as np
 
+from jquant import specs
 from jquant_kernels import BackendName, KeyValues
 
 
@@ -14,9 +16,11 @@ class Context:
         starts: `[B]`, the slot of each sequence's first token in this pass.
         lengths: `[B]`, the length of each whole sequence, without padding.
         positions: `[B, T]`, what position encodings see.
+        extents: `[B]`, the last position of each whole sequence plus one, on which some rotations depend.
+        rotations: the cosines and sines of each rotation that a layer has used.
         buffers: keys and values by layer, which layers read and replace. None if the pass has no cache.
         memory: `[B, S, D]`, the encoder's output, if `buffers` does not hold its keys and values.
-        cross_attentions: if a list, each cross-attention appends its weights `[B, H, T, S]`.
+        cross_attentions: for each cross-attention so far, a function from some heads to their weights `[B, H, T, S]`.
     """
 
     dtype: np.dtype
@@ -24,8 +28,10 @@ class Context:
     starts: jax.Array
     lengths: jax.Array
     positions: jax.Array
+    extents: jax.Array
+    rotations: dict[specs.Rotary, tuple[jax.Array, jax.Array]] = dataclasses.field(default_factory=dict)
     buffers: dict[str, KeyValues] | None = None
     shared_bias: jax.Array | None = None
     memory: jax.Array | None = None
     memory_lengths: jax.Array | None = None
-    cross_attentions: list[jax.Array] | None = None
+    cross_attentions: list[Callable[[slice], jax.Array]] = dataclasses.field(default_factory=list)

@@ -30,10 +30,22 @@ class Rotary(Position):
 
     def rotate(self, heads: jax.Array, context: Context) -> jax.Array:
         half = len(self.spec.frequencies)
-        angles = (context.positions[..., None] * self._frequencies(context.lengths[:, None, None]))[:, :, None]
-        cos, sin = jnp.cos(angles) * self.spec.magnitude, jnp.sin(angles) * self.spec.magnitude
+        if self.spec not in context.rotations:
+            context.rotations[self.spec] = self._rotation(context)
+        cos, sin = context.rotations[self.spec]
         first, second, rest = jnp.split(heads, (half, 2 * half), axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1, heads.dtype)
+
+    def _rotation(self, context: Context) -> tuple[jax.Array, jax.Array]:
+        angles = (context.positions[..., None] * self._frequencies(context.extents[:, None, None]))[:, :, None]
+
+        def compute() -> tuple[jax.Array, jax.Array]:
+            return jnp.cos(angles) * self.spec.magnitude, jnp.sin(angles) * self.spec.magnitude
+
+        # XLA would compute these again inside every layer. On CPU it drops barriers, but it keeps a conditional.
+        if context.backend != "cpu":
+            return jax.lax.optimization_barrier(compute())
+        return jax.lax.cond(context.extents.min() >= 0, compute, lambda: (angles * jnp.nan,) * 2)
 
     def _frequencies(self, lengths: jax.Array) -> jax.Array:
         frequencies = jnp.asarray(self.spec.frequencies, jnp.float32)

@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from jquant.specs.base import Spec
 from jquant.specs.blocks import Activation, BlockSpec, FeedForward, Norm, SelfAttention
-from jquant.specs.positions import InputPosition, RelativeBuckets
+from jquant.specs.positions import InputPosition, LearnedPositions, RelativeBuckets
 
 
 class Vocabulary(Spec):
@@ -17,13 +17,19 @@ class Tokens(Spec):
 
     Attributes:
         vocabulary: a table of the stack's own, in place of the model's.
+        scale_given: whether `scale` also multiplies embeddings that the caller gives.
     """
 
     scale: float = 1.0
+    scale_given: bool = False
     positions: InputPosition | None = None
     num_token_types: int | None = None
     norm: Norm | None = None
     vocabulary: Vocabulary | None = None
+
+    @property
+    def first_position(self) -> int:
+        return self.positions.first if isinstance(self.positions, LearnedPositions) else 0
 
 
 class Spectrogram(Spec):
@@ -67,8 +73,13 @@ Frontend: TypeAlias = Tokens | Spectrogram | Waveform | Features
 
 
 class Downsampler(Spec):
-    """Blocks that each shorten the sequence with strided convolutions, behind a projection if `width` is new."""
+    """Blocks that each shorten the sequence with strided convolutions, behind a projection if `width` is new.
 
+    Attributes:
+        entry: a block that runs first, at the stack's width.
+    """
+
+    entry: BlockSpec | None = None
     width: int
     num_blocks: int
     size: int
@@ -81,6 +92,7 @@ class Downsampler(Spec):
 class StackSpec(Spec):
     """Attributes:
     shared_position: a bias that is computed once and added in every block's self-attention.
+    projected_width: that of a projection after the final norm.
     """
 
     width: int
@@ -88,17 +100,20 @@ class StackSpec(Spec):
     blocks: tuple[BlockSpec, ...]
     final_norm: Norm | None = None
     shared_position: RelativeBuckets | None = None
+    projected_width: int | None = None
     downsampler: Downsampler | None = None
 
     @property
     def output_width(self) -> int:
-        return self.width if self.downsampler is None else self.downsampler.width
+        return (self.projected_width or self.width) if self.downsampler is None else self.downsampler.width
 
     @property
     def max_length(self) -> int | None:
-        """The size of the position table, if the stack has one."""
-        positions = self.frontend.positions if isinstance(self.frontend, Tokens) else None
-        return None if positions is None else positions.size
+        """The longest sequence that the position table holds, if the stack has one."""
+        if not isinstance(self.frontend, Tokens) or self.frontend.positions is None:
+            return None
+        size = self.frontend.positions.size
+        return None if size is None else size - self.frontend.first_position
 
 
 class Transform(Spec):

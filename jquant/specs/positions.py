@@ -54,7 +54,10 @@ class RelativeKeys(Spec):
 
 
 class LearnedPositions(Spec):
+    """A table of `size` rows. A sequence starts at row `first`, unless the caller gives position ids."""
+
     size: int
+    first: int = 0
 
 
 class Sinusoids(Spec):

@@ -1,18 +1,21 @@
-"""Llama, and the parts of it that its relatives reuse."""
+"""Llama, Mistral and Phi-3, and the parts of them that their relatives reuse."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jquant import specs
+from jquant.converters import settings
 from jquant.converters.decoder import decoder, tasks
 from jquant.converters.positions import rotary
 from jquant.converters.registry import Checkpoint, Conversion, register
 from jquant.converters.rules import Rule, fuse
-from jquant.converters.settings import activation, require
+from jquant.converters.settings import require
 
 BLOCK_RULES: dict[str, Rule] = {
     "attention_norm": "input_layernorm",
     "attention.qkv": fuse("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "attention.query_norm": "self_attn.q_norm",
+    "attention.key_norm": "self_attn.k_norm",
     "attention.output": "self_attn.o_proj",
     "feed_forward_norm": "post_attention_layernorm",
     "feed_forward.up": fuse("mlp.gate_proj", "mlp.up_proj"),
@@ -41,9 +44,20 @@ def attention(config: Any, rope_parameters: Mapping[str, Any] | None = None) -> 
 
 def feed_forward(config: Any) -> specs.FeedForward:
     bias = getattr(config, "mlp_bias", False)
-    return specs.FeedForward(
-        hidden=config.intermediate_size, activation=activation(config.hidden_act), gated=True, bias=bias
-    )
+    return settings.feed_forward(config.intermediate_size, config.hidden_act, gated=True, bias=bias)
+
+
+def windowed(config: Any, attention: specs.SelfAttention) -> list[specs.SelfAttention]:
+    """The attention of each layer. A config without `layer_types` has its window, if any, in all of them."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    for kind in kinds:
+        require({"layer_types": kind}, layer_types=("full_attention", "sliding_attention"))
+    return [attention.replace(window=config.sliding_window if kind == "sliding_attention" else None) for kind in kinds]
+
+
+def sequential(config: Any, attention: specs.SelfAttention) -> list[specs.BlockSpec]:
+    body = feed_forward(config)
+    return [specs.pre_norm(norm(config), attention=each, feed_forward=body) for each in windowed(config, attention)]
 
 
 def llama_like(
@@ -72,3 +86,14 @@ def llama(checkpoint: Checkpoint) -> Conversion:
     require(config, rope_interleaved=False)
     block = specs.pre_norm(norm(config), attention=attention(config), feed_forward=feed_forward(config))
     return llama_like(checkpoint, [block] * config.num_hidden_layers, BLOCK_RULES)
+
+
+@register("mistral", tasks("Mistral"))
+def mistral(checkpoint: Checkpoint) -> Conversion:
+    return llama_like(checkpoint, sequential(checkpoint.config, attention(checkpoint.config)), BLOCK_RULES)
+
+
+@register("phi3", tasks("Phi3"))
+def phi3(checkpoint: Checkpoint) -> Conversion:
+    rules = BLOCK_RULES | {"attention.qkv": "self_attn.qkv_proj", "feed_forward.up": "mlp.gate_up_proj"}
+    return llama_like(checkpoint, sequential(checkpoint.config, attention(checkpoint.config)), rules)

@@ -1,0 +1,42 @@
+"""Every family and every switch against transformers."""
+
+import numpy as np
+import pytest
+
+import jquant
+from tests import tiny
+from tests.families import harness
+from tests.families.cases import FAMILIES, SWITCHES
+
+CASES = [pytest.param(case, id=name) for name, case in FAMILIES.items()]
+CASES += [pytest.param(case, id=name, marks=pytest.mark.slow) for name, case in SWITCHES]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_matches_transformers(case):
+    reference, folder = harness.checkpoint(case)
+    inputs = harness.batch(reference.config)
+    expected = harness.expected(reference, inputs)
+    if case.switch:
+        assert_switch_matters(case, reference, inputs, expected)
+
+    model = jquant.load(folder)
+    harness.assert_close(harness.real(model(**inputs)), expected)
+    if model.decoder is not None:
+        harness.assert_close(harness.cached_logits(model, inputs, chunk=4), expected)
+
+    for scheme, limit in (("int8", 0.1), ("int4", 0.6)):
+        error = harness.relative_error(harness.real(jquant.load(folder, quantize=scheme)(**inputs)), expected)
+        assert 1e-4 < error < limit
+
+
+def assert_switch_matters(case, reference, inputs, expected):
+    """Without the switch, the same weights, wherever they still fit, give other logits."""
+    plain = tiny.build(case.architecture, **case.base)
+    shapes = {name: tensor.shape for name, tensor in plain.state_dict().items()}
+    fitting = {name: tensor for name, tensor in reference.state_dict().items() if shapes.get(name) == tensor.shape}
+    if case.switch.get("tie_word_embeddings"):
+        del fitting["lm_head.weight"]
+    plain.load_state_dict(fitting, strict=False)
+    unswitched = harness.expected(plain, inputs)
+    assert unswitched.shape != expected.shape or np.abs(unswitched - expected).max() > 30 * harness.TOLERANCE
