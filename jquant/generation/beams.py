@@ -58,7 +58,7 @@ class BeamSearch(Search):
         parents, tokens = jnp.divmod(picks, vocabulary)
         ended = self.ends(tokens) | (length >= self.max_new_tokens)
 
-        def extended(sources: jax.Array, tokens: jax.Array) -> History:
+        def extended(sources: Any, tokens: jax.Array) -> History:
             sources, tokens = sources.ravel(), tokens.ravel()
             return history.take(sources).appended(tokens, logprobs[sources, tokens], active)
 

@@ -114,7 +114,13 @@ def resolve_options(
         merged.setdefault("decoder_start_token_id", merged["bos_token_id"])
     ignored = [name for name in _unsupported(merged) if name not in _INERT]
     ignored = [name for name in ignored if not (has_prefix and name in _PREFIX_SETTINGS)]
-    options = Options(**{name: _PARSERS[name](name, value) for name, value in merged.items() if name in _PARSERS})
+    options = Options(
+        **{
+            name: _PARSERS[name](name if name in given else f"The checkpoint's {name}", value)
+            for name, value in merged.items()
+            if name in _PARSERS
+        }
+    )
     if options.samples and options.num_beams > 1:
         if "do_sample" in given or "num_beams" in given:
             raise InputError("Beam search does not sample; pass do_sample=False or num_beams=1.")

@@ -5,6 +5,7 @@ import functools
 import json
 
 import numpy as np
+import pytest
 import torch
 from transformers import GenerationMixin
 
@@ -52,6 +53,11 @@ _CONFIGS = {
 ROWS = [tiny.token_ids(length, seed=length) for length in (1, 5, 13)]
 IDS, MASK = tiny.left_padded(ROWS)
 PROMPTS = {"input_ids": IDS, "attention_mask": MASK}
+
+
+def slow(*values):
+    """One case that only the full run has."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def build(kind):

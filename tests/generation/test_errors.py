@@ -10,7 +10,7 @@ from jquant.errors import InputError
 from jquant.generation import LogitsError
 from tests import tiny
 from tests.generation import models
-from tests.generation.models import IDS, PROMPTS, model
+from tests.generation.models import IDS, PROMPTS, model, slow
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_logits_that_give_no_token_raise(search, value, tokens):
         list(jquant.stream(model("learned"), **options))
 
 
-@pytest.mark.parametrize("search", _SEARCHES, ids=str)
+@pytest.mark.parametrize("search", [_SEARCHES[0], *map(slow, _SEARCHES[1:])], ids=str)
 def test_a_model_that_gives_nan_raises_even_if_its_token_is_forced(search):
     theirs = models.build("learned")
     theirs.transformer.wte.weight[IDS[1, -3]] = np.nan

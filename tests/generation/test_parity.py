@@ -11,11 +11,7 @@ import transformers
 import jquant
 from tests import tiny
 from tests.generation import models
-from tests.generation.models import IDS, PROMPTS, ROWS, assert_matches, model, plain, reference, twin
-
-
-def slow(*values):
-    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+from tests.generation.models import IDS, PROMPTS, ROWS, assert_matches, model, plain, reference, slow, twin
 
 
 def check(kind, **options):
@@ -50,24 +46,25 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-@pytest.mark.parametrize("kind", ["learned", *slow("bart")])
+@pytest.mark.filterwarnings("ignore:Using the model-agnostic default", "ignore:Unfeasible length")
+@pytest.mark.parametrize("kind", ["learned", slow("bart")])
 def test_option_alone(kind, name):
     base, value = alone(kind)[name]
     changed = check(kind, **base, **{name: value})
     assert not np.array_equal(changed, reference(twin(kind), **models.inputs(kind), **base).sequences)
 
 
-@pytest.mark.parametrize("kind", ["rotary", "alibi", "windowed", "bart", *slow("learned", "t5", "whisper")])
+@pytest.mark.parametrize("kind", ["rotary", "alibi", "windowed", "bart", *map(slow, ("learned", "t5", "whisper"))])
 def test_options_combined(kind):
     check(kind, **models.rules(kind))
 
 
-@pytest.mark.parametrize("kind", ["rotary", "bart", *slow("alibi", "windowed", "learned", "t5", "whisper")])
+@pytest.mark.parametrize("kind", ["rotary", "bart", *map(slow, ("alibi", "windowed", "learned", "t5", "whisper"))])
 def test_options_combined_with_beams(kind):
     check(kind, **models.rules(kind), num_beams=3, num_return_sequences=2, length_penalty=2.0)
 
 
-@pytest.mark.parametrize("early_stopping", [False, True, "never"])
+@pytest.mark.parametrize("early_stopping", [False, True, slow("never")])
 def test_beams_stop_as_in_transformers(early_stopping):
     options = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 30, "early_stopping": early_stopping}
     results = set()
@@ -77,21 +74,21 @@ def test_beams_stop_as_in_transformers(early_stopping):
     assert len(results) > 8
 
 
-def test_logprobs_are_the_transition_scores():
-    for beams in (1, 3):
-        options = PROMPTS | models.rules("learned") | {"num_beams": beams, "renormalize_logits": True}
-        result, expected = (
-            jquant.generate(model("learned"), **options, output_logprobs=True),
-            reference(twin("learned"), **options),
-        )
-        scores = twin("learned").compute_transition_scores(
-            expected.sequences, expected.scores, expected.get("beam_indices")
-        )
-        is_end = np.isin(expected.sequences[:, IDS.shape[1] :], options["eos_token_id"])
-        after_end = is_end.cumsum(1) > is_end
-        assert after_end.any()
-        np.testing.assert_array_equal(result.sequences, expected.sequences)
-        np.testing.assert_allclose(result.logprobs, np.where(after_end, 0, scores), atol=1e-4)
+@pytest.mark.parametrize("beams", [1, slow(3)])
+def test_logprobs_are_the_transition_scores(beams):
+    options = PROMPTS | models.rules("learned") | {"num_beams": beams, "renormalize_logits": True}
+    result, expected = (
+        jquant.generate(model("learned"), **options, output_logprobs=True),
+        reference(twin("learned"), **options),
+    )
+    scores = twin("learned").compute_transition_scores(
+        expected.sequences, expected.scores, expected.get("beam_indices")
+    )
+    is_end = np.isin(expected.sequences[:, IDS.shape[1] :], options["eos_token_id"])
+    after_end = is_end.cumsum(1) > is_end
+    assert after_end.any()
+    np.testing.assert_array_equal(result.sequences, expected.sequences)
+    np.testing.assert_allclose(result.logprobs, np.where(after_end, 0, scores), atol=1e-4)
 
 
 def test_checkpoint_settings_are_the_defaults():
@@ -106,7 +103,7 @@ def test_a_caller_overrides_and_switches_off_the_checkpoints_settings():
     assert result.sequences[:, 13:].tolist() == plain("learned")
 
 
-@pytest.mark.parametrize("kind", ["learned", "rotary", *slow("alibi", "windowed")])
+@pytest.mark.parametrize("kind", ["learned", "rotary", *map(slow, ("alibi", "windowed"))])
 @pytest.mark.parametrize("pad", [0, 2, tiny.VOCABULARY + 5])
 def test_padded_rows_equal_solo_runs(kind, pad):
     """Whatever id the padding has, and on whichever side, no option counts it as a token."""
@@ -158,10 +155,11 @@ def test_a_speech_prefix_gets_no_start_token():
     assert sequences.shape == (3, 12)
 
 
-@pytest.mark.parametrize("num_beams", [3, *slow(1)])
+@pytest.mark.parametrize("num_beams", [3, slow(1)])
 def test_a_banned_padding_token_never_appears(num_beams):
     """Marian's padding token can have the largest logit."""
-    theirs = models.build("marian")
+    # Marian's table of positions is computed on loading, not saved.
+    theirs = transformers.MarianMTModel.from_pretrained(tiny.save(twin("marian"))).requires_grad_(False)
     theirs.final_logits_bias[0, 0] = 8
     options = models.inputs("marian") | {"num_beams": num_beams, "max_new_tokens": 12}
     assert (reference(theirs, **options).sequences[:, 1:-1] == 0).all()

@@ -11,7 +11,7 @@ import jquant
 from jquant.generation import steps
 from tests import tiny
 from tests.generation import models
-from tests.generation.models import IDS, MASK, PROMPTS, assert_matches, model, plain, twin
+from tests.generation.models import IDS, MASK, PROMPTS, assert_matches, model, plain, slow, twin
 
 
 @contextlib.contextmanager
@@ -51,6 +51,7 @@ def test_prompts_of_1_to_500_tokens_compile_at_most_12_programs():
     assert 0 < len(seen) <= 12, seen
 
 
+@pytest.mark.slow
 def test_source_lengths_share_one_decode_loop():
     with compilations() as seen:
         for length in range(1, 65):
@@ -100,7 +101,7 @@ def test_the_cache_is_donated_and_never_copied(kind, num_beams, monkeypatch):
     assert all(len(buffer) == len(IDS) for buffer in jax.tree.leaves(cache.memory))
 
 
-@pytest.mark.parametrize(("num_beams", "count", "capacities"), [(1, 1030, {1024, 2048}), (3, 70, {64, 128})])
+@pytest.mark.parametrize(("num_beams", "count", "capacities"), [slow(1, 1030, {1024, 2048}), (3, 70, {64, 128})])
 def test_the_cache_grows(num_beams, count, capacities, monkeypatch):
     calls = watch(monkeypatch, "decode")
     options = {"max_new_tokens": count, "min_new_tokens": count, "no_repeat_ngram_size": 3}
@@ -123,7 +124,7 @@ def test_the_accelerators_fixed_loop_gives_the_same_tokens(kind, num_beams, monk
     assert {keywords["turns"] for _, keywords in calls} == {8}
 
 
-@pytest.mark.parametrize(("kind", "num_beams"), [("rotary", 1), ("bart", 3)])
+@pytest.mark.parametrize(("kind", "num_beams"), [("rotary", 1), slow("bart", 3)])
 def test_generate_under_jit(kind, num_beams):
     options = models.rules(kind) | {"num_beams": num_beams, "pad_token_id": 3, "output_logprobs": True}
     expected = jquant.generate(model(kind), **models.inputs(kind), **options)
@@ -142,7 +143,7 @@ def test_sampling_under_jit_with_constant_inputs():
         jax.jit(lambda: sample(None))()
 
 
-@pytest.mark.parametrize("num_beams", [1, 3])
+@pytest.mark.parametrize("num_beams", [slow(1), 3])
 def test_an_int8_cache(num_beams, monkeypatch):
     calls = watch(monkeypatch, "decode")
     options = {"max_new_tokens": 12, "num_beams": num_beams, "eos_token_id": [], "output_logprobs": True}
@@ -155,6 +156,7 @@ def test_an_int8_cache(num_beams, monkeypatch):
     np.testing.assert_allclose(result.logprobs, np.take_along_axis(exact, tokens[:, 1:, None], 2)[..., 0], atol=0.1)
 
 
+@pytest.mark.slow
 def test_a_quantized_model_decodes_as_it_scores():
     quantized = model("rotary", quantize="int8")
     result = jquant.generate(quantized, IDS[2:], max_new_tokens=12, eos_token_id=[], output_logprobs=True)

@@ -14,12 +14,17 @@ import jquant
 from jquant.generation import drivers, steps
 from tests import tiny
 from tests.generation import models
-from tests.generation.models import PROMPTS, ROWS, assert_matches, model, plain, twin
+from tests.generation.models import PROMPTS, ROWS, assert_matches, model, plain, slow, twin
 
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("rotary", {}), ("bart", {}), ("rotary", {"do_sample": True, "seed": 1}), ("bart", {"num_beams": 3})],
+    [
+        ("rotary", {}),
+        ("bart", {}),
+        ("rotary", {"do_sample": True, "seed": 1}),
+        ("bart", {"num_beams": 3, "num_return_sequences": 2}),
+    ],
 )
 def test_stream_equals_generate(kind, options):
     options = models.inputs(kind) | models.rules(kind) | options
@@ -40,7 +45,7 @@ class Counting:
         return jnp.where(jnp.arange(logits.shape[1]) == (history.last(1) + self.stride) % 131, logits, -jnp.inf)
 
 
-@pytest.mark.parametrize("num_beams", [1, 3])
+@pytest.mark.parametrize("num_beams", [1, slow(3)])
 def test_a_pytree_processor(num_beams):
     for stride in (1, 5):
         options = {"max_new_tokens": 4, "eos_token_id": [], "num_beams": num_beams}
