@@ -1,6 +1,10 @@
+import os
 from pathlib import Path
 
 import pytest
+
+# A developer's own tuning must not choose the kernels under test.
+os.environ["JQUANT_TUNING_TABLE"] = str(Path(__file__).with_name("no-tuning.json"))
 
 
 @pytest.fixture(scope="session")
