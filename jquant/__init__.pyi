@@ -1,5 +1,6 @@
 from . import converters as converters
 from . import errors as errors
+from . import evaluation as evaluation
 from . import nn as nn
 from . import specs as specs
 from .cache import Cache as Cache
@@ -12,6 +13,7 @@ from .loading import save as save
 from .models import Transformer as Transformer
 from .nn import QArray as QArray
 from .nn import QFormat as QFormat
+from .nn.inspection import inspect as inspect
 from .nn.layer import weight_bytes as weight_bytes
 from .pipelines import pipeline as pipeline
 from .quantization import Recipe as Recipe

@@ -12,7 +12,7 @@ from typing import Any, TypeVar, overload
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
-from tqdm import tqdm
+from tqdm.asyncio import tqdm_asyncio
 
 from jquant.checkpoints import limits
 from jquant.checkpoints.staging import finish_replacing
@@ -157,9 +157,10 @@ class Files:
             ) from None
 
 
-class _NoProgress(tqdm):  # type: ignore[type-arg]
+class _NoProgress(tqdm_asyncio):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*args, **options)
 
 
 def check_inside(name: str, owner: str) -> None:

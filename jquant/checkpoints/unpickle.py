@@ -164,7 +164,7 @@ def _build(function: Any, arguments: Any) -> dict[str, Any] | View:
             # The last argument marks views that PyTorch negates or conjugates when it reads them.
             if any(arguments[7 if name.endswith("v3") else 6 :][:1]) or len(_counts(shape)) != len(_counts(strides)):
                 raise ValueError("it has a tensor that is no plain view of its storage")
-            return View(_expect(storage, Storage), dtype, *_counts((offset,)), _counts(shape), _counts(strides))
+            return View(_expect(storage, Storage), dtype, _counts((offset,))[0], _counts(shape), _counts(strides))
     raise ValueError("it calls a function with the wrong arguments")
 
 

@@ -10,6 +10,7 @@ from jquant.loading.conversion import abstract_model, converted_layers
 from jquant.loading.opening import ModelSource, open_source
 from jquant.models import Transformer
 from jquant.nn.dense import Matrix
+from jquant.nn.inspection import verify_kernels
 from jquant.nn.layer import layers
 from jquant.quantization.schemes import Scheme, resolve_scheme
 
@@ -57,6 +58,7 @@ def load(
             layer.activations = "float" if ready.activations == "auto" and not round_activations else ready.activations
         # Or this layer's host copy would outlive the reading of the next.
         del ready
+    verify_kernels(model, arithmetic)
     return model
 
 

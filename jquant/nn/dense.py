@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 import jquant_kernels
 from jquant.nn.layer import Layer, Role
-from jquant.nn.rounding import kernel_rounding, rounded
+from jquant.nn.rounding import kernel_activations, rounded, row_scale
 from jquant.nn.weights import Composite, Part, parts_of
 from jquant_kernels import Activations, QArray
 
@@ -33,38 +33,29 @@ class Matrix(Layer):
         self.activations: Activations = "auto"
         self.sections = sections
 
+    def activations_of(self, part: Part) -> Activations:
+        """What the kernel does with a part's input. One that is already on a grid is never rounded to another."""
+        return self.activations if part.inputs is None else kernel_activations(part.inputs) or "float"
+
     def _multiply(self, x: jax.Array) -> jax.Array:
         if self.observer:
             self.observer(x, None)
         weight, bias = self.stored_weight(), self.stored_bias()
         if not isinstance(weight, Composite):
-            return self._product(x, weight, bias, transposed=self.weight_name != "kernel")
+            return self._product(x, Part(weight), bias, transposed=self.weight_name != "kernel")
         ends = list(itertools.accumulate(part.rows for part in weight.parts))
         biases = [None] * len(ends) if bias is None else jnp.split(bias, ends[:-1])
-        rows = jax.lax.collapse(x[None], 0, -1)
-        y = jnp.concatenate([self._apply(rows, *pair) for pair in zip(weight.parts, biases, strict=True)], -1)
-        return y.reshape(*x.shape[:-1], ends[-1])
+        return jnp.concatenate([self._product(x, *pair) for pair in zip(weight.parts, biases, strict=True)], -1)
 
-    def _apply(self, rows: jax.Array, part: Part, bias: jax.Array | None) -> jax.Array:
-        if isinstance(part.weight, QArray) and (in_kernel := kernel_rounding(rows, part.inputs)):
-            y = jquant_kernels.matmul(rows, part.weight, bias, activations=in_kernel[0], input_scale=in_kernel[1])
+    def _product(self, x: jax.Array, part: Part, bias: jax.Array | None, *, transposed: bool = True) -> jax.Array:
+        on_grid, mode = rounded(x, part.inputs), self.activations_of(part)
+        if isinstance(part.weight, QArray):
+            scale = None if part.inputs is None or mode == "float" else row_scale(x, part.inputs)
+            y = jquant_kernels.matmul(on_grid, part.weight, bias, activations=mode, input_scale=scale)
         else:
-            y = self._product(rounded(rows, part.inputs), part.weight, bias, is_rounded=part.inputs is not None)
+            y = jquant_kernels.float_matmul(on_grid, part.weight, transposed=transposed, backend=self.backend)
+            y = y if bias is None else (y + bias).astype(y.dtype)
         return rounded(y, part.outputs)
-
-    def _product(
-        self,
-        x: jax.Array,
-        weight: jax.Array | QArray,
-        bias: jax.Array | None,
-        *,
-        transposed: bool = True,
-        is_rounded: bool = False,
-    ) -> jax.Array:
-        if isinstance(weight, QArray):
-            return jquant_kernels.matmul(x, weight, bias, activations="float" if is_rounded else self.activations)
-        y = jquant_kernels.float_matmul(x, weight, transposed=transposed, backend=self.backend)
-        return y if bias is None else (y + bias).astype(y.dtype)
 
 
 class Dense(Matrix):

@@ -24,7 +24,7 @@ _TINY = float(np.finfo(np.float32).tiny)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class StaticRounding:
-    """`(snap(x / scale) - zero) * scale`, with float32 leaves of shape `[1]` or `[features]`.
+    """`(snap(_divide(x, scale)) - zero) * scale`, with float32 leaves of shape `[1]` or `[features]`.
 
     A feature whose scale is 0 stays as it is, so that rounded and unrounded outputs can be fused.
     """
@@ -74,18 +74,22 @@ def rounded(x: jax.Array, rounding: Rounding | None) -> jax.Array:
     return values.astype(x.dtype) + (x - lax.stop_gradient(x))
 
 
-def kernel_rounding(x: jax.Array, rounding: Rounding | None) -> tuple[Literal["int8", "fp8"], jax.Array] | None:
-    """The `activations` and `input_scale` with which `matmul` itself rounds `x` `[M, K]` like this, if it can."""
-    if rounding is None or rounding.grid not in ("int8", "float8_e4m3fn"):
-        return None
+def kernel_activations(rounding: Rounding | None) -> Literal["int8", "fp8"] | None:
+    """The mode in which `matmul` multiplies the codes of such inputs, if it has one."""
     match rounding:
-        case StaticRounding(zero=None):
-            scale = rounding.scale.reshape(())
-        case DynamicRounding(rule="symmetric" | "power_of_two", group_size=None, per_tensor=False):
-            scale, _ = _fit(lax.stop_gradient(x).astype(jnp.float32), rounding)
-        case _:
-            return None
-    return "int8" if rounding.grid == "int8" else "fp8", scale
+        case (
+            StaticRounding(zero=None)
+            | DynamicRounding(rule="symmetric" | "power_of_two", group_size=None, per_tensor=False)
+        ) if rounding.grid in ("int8", "float8_e4m3fn"):
+            return "int8" if rounding.grid == "int8" else "fp8"
+    return None
+
+
+def row_scale(x: jax.Array, rounding: Rounding) -> jax.Array:
+    """The scale of each row of `x`, or of all, for a rounding that has `kernel_activations`."""
+    if isinstance(rounding, StaticRounding):
+        return rounding.scale.reshape(())
+    return _fit(lax.stop_gradient(x).astype(jnp.float32), rounding)[0]
 
 
 def _limits(grid: Grid) -> tuple[float, float]:
@@ -98,14 +102,12 @@ def _limits(grid: Grid) -> tuple[float, float]:
 def _fit(groups: jax.Array, rounding: DynamicRounding) -> tuple[jax.Array, jax.Array | None]:
     """The scale and zero of each run along the last axis."""
     low, high = _limits(rounding.grid)
-    # XLA would multiply by a constant's reciprocal. The largest value lands on a tie, which that last bit decides.
-    span = lax.optimization_barrier(jnp.float32(high - low))
     if rounding.rule == "asymmetric":
         least, most = groups.min(-1, keepdims=True, initial=0), groups.max(-1, keepdims=True, initial=0)
-        scale = jnp.maximum((most - least) / span, _TINY)
+        scale = jnp.maximum(_divide(most - least, high - low), _TINY)
         return scale, jnp.clip(jnp.rint(low - least / scale), low, high)
     largest = jnp.abs(groups).max(-1, keepdims=True, initial=0)
-    scale = largest / (span / 2)
+    scale = _divide(largest, (high - low) / 2)
     if rounding.rule == "power_of_two":
         scale = _leading_power(scale, carry=(1 << _MANTISSA_BITS) - 1)
     elif rounding.rule == "microscaling":
@@ -118,11 +120,19 @@ def _snap(x: jax.Array, grid: Grid, scale: jax.Array, zero: jax.Array | None) ->
     low, high = _limits(grid)
     if "int" in grid:
         offset = 0 if zero is None else zero
-        return (jnp.clip(jnp.rint(x / scale) + offset, low, high) - offset) * scale
+        return (jnp.clip(jnp.rint(_divide(x, scale)) + offset, low, high) - offset) * scale
     # By arithmetic: not every device has these types, and XLA may drop a cast there and back.
-    info, x = ml_dtypes.finfo(grid), jnp.clip(x / scale, low, high)
+    info, x = ml_dtypes.finfo(grid), jnp.clip(_divide(x, scale), low, high)
     step = jnp.maximum(_leading_power(x), float(info.smallest_normal)) * 2.0**-info.nmant
     return jnp.rint(x / step) * step * scale
+
+
+def _divide(x: jax.Array, divisor: jax.Array | float) -> jax.Array:
+    """A true division, where XLA would multiply by the reciprocal of a divisor that it sees to be shared.
+
+    A token's largest value lands on a tie, which that last bit decides.
+    """
+    return x / jnp.where(jnp.isnan(x), x, divisor)
 
 
 def _leading_power(x: jax.Array, carry: int = 0) -> jax.Array:

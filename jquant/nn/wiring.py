@@ -41,7 +41,7 @@ def direct_producers(spec: specs.ModelSpec) -> dict[str, str]:
             match branch.body:
                 case specs.FeedForward(gated=False, activation="relu" | "identity"):
                     producers[f"{block}.{branch.name}.down"] = f"{block}.{branch.name}.up"
-        last_norms[stack] = stage.post_norm and f"{block}.{stage.branches[0].name}_post_norm"
+        last_norms[stack] = f"{block}.{stage.branches[0].name}_post_norm" if stage.post_norm else None
     match spec.head, spec.decoder:
         case specs.LanguageHead(transform=None, input_scale=1), specs.StackSpec(projected_width=None):
             producers["head.output"] = "decoder.final_norm"

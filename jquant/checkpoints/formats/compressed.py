@@ -75,10 +75,8 @@ class CompressedTensors(Format, frozen=True):
     def decode(self, layer: Stored) -> HostWeight:
         group = self._group(layer)
         weight = _weight(layer, group.weights) if group.weights else layer.read("weight", "float", (None, None))
-        inputs = group.input_activations and _input_rounding(layer, group.input_activations)
-        outputs = group.output_activations and _static_rounding(
-            layer, group.output_activations, "output", weight.shape[0]
-        )
+        inputs = _input_rounding(layer, group.input_activations) if group.input_activations else None
+        outputs = _static_rounding(layer, group.output_activations, "output", weight.shape[0])
         return from_parts([Part(weight, inputs, outputs)])
 
     def _group(self, layer: Stored) -> _Group:
@@ -141,7 +139,7 @@ def _grid(layer: Stored, spec: _Spec) -> Grid:
     return _GRIDS.get((spec.type, spec.num_bits)) or layer.refuse(f"{spec} activations")
 
 
-def _input_rounding(layer: Stored, spec: _Spec) -> Rounding:
+def _input_rounding(layer: Stored, spec: _Spec) -> Rounding | None:
     if not spec.dynamic:
         return _static_rounding(layer, spec, "input", 1)
     if spec.strategy not in ("token", "group") or (spec.type == "float" and not spec.symmetric):
@@ -152,7 +150,9 @@ def _input_rounding(layer: Stored, spec: _Spec) -> Rounding:
     )
 
 
-def _static_rounding(layer: Stored, spec: _Spec, side: str, size: int) -> StaticRounding:
+def _static_rounding(layer: Stored, spec: _Spec | None, side: str, size: int) -> StaticRounding | None:
+    if spec is None:
+        return None
     if spec.dynamic or spec.strategy != "tensor":
         layer.refuse(f"{spec} {side}s")
     if not spec.symmetric:

@@ -104,8 +104,8 @@ class Quark(Format, frozen=True):
         by_type = (v for kind, v in (self.layer_type_quant_config or {}).items() if kind.endswith("Linear"))
         config = next(by_name, None) or next(by_type, self.global_quant_config)
         weight = self._weight(layer, config.weight)
-        inputs = config.input_tensors and _input_rounding(layer, config.input_tensors)
-        outputs = config.output_tensors and _static_rounding(layer, config.output_tensors, "output", weight.shape[0])
+        inputs = _input_rounding(layer, config.input_tensors) if config.input_tensors else None
+        outputs = _static_rounding(layer, config.output_tensors, "output", weight.shape[0])
         return from_parts([Part(weight, inputs, outputs)])
 
     def _weight(self, layer: Stored, spec: _Spec | None) -> np.ndarray | QArray:
@@ -147,15 +147,13 @@ class Quark(Format, frozen=True):
         size = spec.group_size if is_grouped and spec.group_size and spec.group_size > 0 else columns
         shape = (ceiling(columns, size), 1 if spec.qscheme == "per_tensor" else rows)
         scale, zero = layer.read("weight_scale", "float", shape), read("weight_zero_point", shape)
-        if is_grouped:
-            stream = transposed_nibbles(codes) if bits == 4 else codes.T
-        else:
-            stream = pack_bits(codes, bits)
+        by_row = codes.T if is_grouped else codes
+        stream = transposed_nibbles(codes) if is_grouped and bits == 4 else pack_bits(by_row, bits)
         format = QFormat(bits=bits, group_size=size, zero="point")
         return layer.matrix(as_bytes(stream), columns, scale.T, format, zero=zero.T)
 
 
-def _input_rounding(layer: Stored, spec: _Spec) -> Rounding:
+def _input_rounding(layer: Stored, spec: _Spec) -> Rounding | None:
     grid = _GRIDS[spec.dtype]
     rule: Literal["symmetric", "asymmetric"] = "asymmetric" if spec.symmetric is False else "symmetric"
     size = spec.group_size if spec.qscheme == "per_group" and spec.group_size != -1 else None
@@ -171,7 +169,9 @@ def _input_rounding(layer: Stored, spec: _Spec) -> Rounding:
     layer.refuse(f"{spec} inputs")
 
 
-def _static_rounding(layer: Stored, spec: _Spec, side: str, size: int) -> StaticRounding:
+def _static_rounding(layer: Stored, spec: _Spec | None, side: str, size: int) -> StaticRounding | None:
+    if spec is None:
+        return None
     if spec.is_dynamic or spec.qscheme != "per_tensor":
         layer.refuse(f"{spec} {side}s")
     return layer.static_rounding(_GRIDS[spec.dtype], f"{side}_scale", f"{side}_zero_point", size=size)

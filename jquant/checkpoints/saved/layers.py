@@ -20,8 +20,8 @@ _SUFFIXES = ("weight", *_MATRIX_LEAVES, "input_scale", "input_zero", "output_sca
 
 
 def part_entry(part: Part) -> PartEntry:
-    def static(rounding: StaticRounding) -> Static:
-        return Static(grid=rounding.grid, has_zero=rounding.zero is not None)
+    def static(rounding: StaticRounding | None) -> Static | None:
+        return None if rounding is None else Static(grid=rounding.grid, has_zero=rounding.zero is not None)
 
     weight, inputs, codes = part.weight, part.inputs, None
     if isinstance(weight, QArray):
@@ -29,10 +29,8 @@ def part_entry(part: Part) -> PartEntry:
     return PartEntry(
         codes=codes,
         has_order=getattr(weight, "order", None) is not None,
-        inputs=Dynamic(**dataclasses.asdict(inputs))
-        if isinstance(inputs, DynamicRounding)
-        else inputs and static(inputs),
-        outputs=part.outputs and static(part.outputs),
+        inputs=Dynamic(**dataclasses.asdict(inputs)) if isinstance(inputs, DynamicRounding) else static(inputs),
+        outputs=static(part.outputs),
     )
 
 
@@ -82,13 +80,15 @@ def _read_part(layer: Stored, entry: PartEntry) -> Part:
         if inputs.rule == "microscaling" and "int" in inputs.grid:
             layer.contradicts("microscaling needs a float grid")
     else:
-        inputs = entry.inputs and _read_static(layer, "input", entry.inputs, (*experts, 1))
-    outputs = entry.outputs and _read_static(layer, "output", entry.outputs, (*experts, Part(weight).rows))
+        inputs = _read_static(layer, "input", entry.inputs, (*experts, 1))
+    outputs = _read_static(layer, "output", entry.outputs, (*experts, Part(weight).rows))
     layer.check_all_read()
     return Part(weight, inputs, outputs)
 
 
-def _read_static(layer: Stored, side: str, entry: Static, shape: tuple[int, ...]) -> StaticRounding:
+def _read_static(layer: Stored, side: str, entry: Static | None, shape: tuple[int, ...]) -> StaticRounding | None:
+    if entry is None:
+        return None
     zero = layer.read(f"{side}_zero", "float", shape) if entry.has_zero else None
     return StaticRounding(grid=entry.grid, scale=layer.read(f"{side}_scale", "float", shape), zero=zero)
 

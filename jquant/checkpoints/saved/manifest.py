@@ -1,6 +1,6 @@
 """The content of jquant.json."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 import pydantic
 
@@ -12,7 +12,7 @@ from jquant_kernels import Activations
 from jquant_kernels.qarray import CodeKind
 
 MANIFEST = "jquant.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION: Final = 1
 
 
 class _Entry(Settings, frozen=True, extra="forbid", strict=True):

@@ -16,7 +16,7 @@ from jquant.errors import CheckpointError
 def to_json(value: Any) -> Any:
     """Defaults are written too, so that a later change of one cannot change a saved model."""
     if isinstance(value, specs.Spec):
-        return {"type": type(value).__name__} | {name: to_json(getattr(value, name)) for name in _fields(type(value))}
+        return {"type": type(value).__name__} | {name: to_json(getattr(value, name)) for name in vars(value)}
     if isinstance(value, tuple | list):
         return [to_json(item) for item in value]
     return value.item() if isinstance(value, np.generic) else value

@@ -1,0 +1,48 @@
+import dataclasses
+import json
+import math
+import re
+
+import jquant
+from jquant.cli.options import Backend, Dtype, Json, Model, Quantize, Revision
+
+
+def inspect(
+    model: Model,
+    quantize: Quantize = None,
+    dtype: Dtype = None,
+    backend: Backend = "auto",
+    revision: Revision = None,
+    as_json: Json = False,
+) -> None:
+    """Show each layer's format, size and kernel."""
+    loaded = jquant.load(model, quantize=quantize, dtype=dtype, backend=backend, revision=revision)
+    reports = sorted(jquant.inspect(loaded), key=lambda report: _natural_order(report.path))
+    weights, size = sum(math.prod(report.shape) for report in reports), sum(report.bytes for report in reports)
+    summary = {
+        "family": loaded.origin.family,
+        "backend": loaded.backend,
+        "dtype": str(loaded.dtype),
+        "weights": weights,
+        "bytes": size,
+        "bits_per_weight": 8 * size / weights,
+    }
+    if as_json:
+        print(json.dumps(summary | {"layers": [dataclasses.asdict(report) for report in reports]}))
+        return
+    rows = [("layer", "shape", "format", "bits", "bytes", "kernel")]
+    for report in reports:
+        kernels = "; ".join(dict.fromkeys(f"{choice.kernel} ({choice.reason})" for choice in report.kernels))
+        shape, formats = "x".join(map(str, report.shape)), " + ".join(report.formats)
+        rows.append((report.path, shape, formats, f"{report.bits_per_weight:.2f}", f"{report.bytes:,}", kernels))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(f"{cell:{side}{n}}" for cell, side, n in zip(row, "<<<>><", widths, strict=True)).rstrip())
+    print(
+        "{family} on {backend} in {dtype}: {weights:,} weights, {bytes:,} bytes, "
+        "{bits_per_weight:.2f} bits per weight".format_map(summary)
+    )
+
+
+def _natural_order(path: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(6), path)
