@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.mosaic.gpu import utils
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm
+from jaxlib.mlir.dialects import llvm
 
 Register: TypeAlias = Any
 Machine: TypeAlias = Callable[..., Register]
@@ -28,7 +29,7 @@ class Instruction:
 
 def assemble(instruction: Instruction, *operands: Register | int) -> Register:
     word = ir.IntegerType.get_signless(32)
-    registers = [arith.constant(word, each) if isinstance(each, int) else each for each in operands]
+    registers = [utils.c(each, word) if isinstance(each, int) else each for each in operands]
     return llvm.inline_asm(word, registers, instruction.text, "=r" + ",r" * len(registers), has_side_effects=False)
 
 

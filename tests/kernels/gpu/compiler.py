@@ -27,11 +27,20 @@ _architectures = set()
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MachineCode:
-    """One Mosaic GPU kernel. `report` is what `ptxas` said of it."""
+    """One Mosaic GPU kernel.
+
+    Attributes:
+        report: what `ptxas` said of it.
+        parameters: for each of its pointer parameters, the place among the call's inputs and outputs.
+    """
 
     name: str
+    ptx: str
     sass: str
     report: str
+    grid: tuple[int, int, int]
+    shared_bytes: int
+    parameters: list[int]
 
     @property
     def registers(self):
@@ -87,24 +96,24 @@ class Program:
 
 
 def compile_for(architecture, function, *operands):
-    """Compiles `function` for one of `CHIPS`. `operands` are pytrees of arrays or of `ShapeDtypeStruct`.
-
-    Equal kernels are compiled once in a process, so `kernels` lacks those that an earlier call has already returned.
-    """
+    """Compiles `function` for one of `CHIPS`. `operands` are pytrees of arrays or of `ShapeDtypeStruct`."""
     _architectures.add(architecture)
     assert len(_architectures) == 1, f"One process cannot compile for all of {_architectures}."
     sharding = jax.sharding.SingleDeviceSharding(_device(architecture))
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), operands)
-    # Mosaic GPU takes its architecture from the default device, which is the CPU.
-    chosen = mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=CHIPS[architecture].capability)
-    with tempfile.TemporaryDirectory() as folder, chosen:
+    with tempfile.TemporaryDirectory() as folder, targeting(architecture):
         lowered = jax.jit(function).lower(*shapes)
         with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
             executable = lowered.compile()
         return Program(executable=executable, kernels=[_read(path) for path in sorted(Path(folder).glob("*.ptx"))])
 
 
-def assemble(ptx):
+def targeting(architecture):
+    """A context for tracing and lowering: Mosaic GPU takes its architecture from the default device, here the CPU."""
+    return mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=CHIPS[architecture].capability)
+
+
+def _assemble(ptx):
     """The SASS of a PTX module, and the assembler's report."""
     tools = Path(next(iter(importlib.import_module("nvidia.cu13").__path__))) / "bin"
     architecture = re.search(r"\.target\s+(\w+)", ptx)[1]
@@ -118,8 +127,22 @@ def assemble(ptx):
 
 def _read(path):
     ptx = path.read_text()
-    sass, report = assemble(ptx)
-    return MachineCode(name=re.search(r"\.entry\s+(\w+)", ptx)[1], sass=sass, report=report)
+    sass, report = _assemble(ptx)
+    host, _, rest = path.with_suffix(".mlir-passes.log").read_text().partition("gpu.launch_func")
+    host, launch = host[host.rindex("func.func") :], rest[: rest.index("\n")]
+    # The host code loads each buffer's pointer from an array, and passes them in the order of their first use.
+    loads = re.findall(r"(?:\[(\d+)\] : \(!llvm.ptr\).*\n\s*)?(%\w+) = llvm.load", host)
+    buffers = {pointer: int(place or 0) for place, pointer in loads}
+    shared_bytes = re.search(r"dynamic_shared_memory_size %c(\d+)", launch)
+    return MachineCode(
+        name=re.search(r"\.entry\s+(\w+)", ptx)[1],
+        ptx=ptx,
+        sass=sass,
+        report=report,
+        grid=tuple(map(int, re.search(r"blocks in \(%c(\d+)\w*, %c(\d+)\w*, %c(\d+)", launch).groups())),
+        shared_bytes=int(shared_bytes[1]) if shared_bytes else 0,
+        parameters=[buffers[name] for name in re.findall(r"(%\w+) : !llvm.ptr", launch) if name in buffers],
+    )
 
 
 @functools.cache

@@ -40,6 +40,7 @@ def build():
         )
         for name, code, _, _ in built:
             assert code.spilled_bytes == 0, name
+            assert code.shared_bytes <= CHIPS[architecture].shared_bytes, name
             assert not code.is_serialized, name
             assert code.uses_tensor_cores == (operation is not operations.lookup), name
         return built

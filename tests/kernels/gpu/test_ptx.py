@@ -8,14 +8,15 @@ from jquant_kernels.gpu import ptx
 from jquant_kernels.gpu.dequantize import ROW_PAIRS
 from jquant_kernels.gpu.registers import held_elements
 from jquant_kernels.gpu.target import plgpu
-from tests.kernels.gpu import isa
+from tests.kernels.gpu import emulator
 
-WORDS = np.random.default_rng(0).integers(2**32, size=(3, 300), dtype=np.uint32)
+WORDS = np.random.default_rng(0).integers(2**32, size=(3, 128), dtype=np.uint32)
 
 
 def assert_meaning_matches_text(instruction, operands):
-    expected = [isa.execute(instruction.text, *each) for each in zip(*(row.tolist() for row in operands), strict=True)]
-    np.testing.assert_array_equal(ptx.emulate(instruction, *operands), np.array(expected, np.uint32), strict=True)
+    block = emulator.Block({f"${place}": operand for place, operand in enumerate(operands, 1)})
+    block.run(*emulator.parse(instruction.text))
+    np.testing.assert_array_equal(ptx.emulate(instruction, *operands), block["$0"].astype(np.uint32), strict=True)
 
 
 @pytest.mark.parametrize(
@@ -33,9 +34,9 @@ def test_bit_operations_mean_what_their_text_says(instruction, operands):
 @pytest.mark.parametrize("dtype", ptx.MULTIPLY_ADD)
 def test_multiply_add_means_what_its_text_says(dtype):
     instruction = ptx.MULTIPLY_ADD[dtype]
-    ordinary = np.random.default_rng(1).normal(size=(3, 600)).astype(jnp.dtype(dtype)).view(np.uint32)
+    ordinary = np.random.default_rng(1).normal(size=(3, 256)).astype(jnp.dtype(dtype)).view(np.uint32)
     assert_meaning_matches_text(instruction, ordinary)
-    subnormals, largest_power = WORDS[0] & 0x80FF80FF, np.full(300, 0x7F007F00 if dtype == "bfloat16" else 0x78007800)
+    subnormals, largest_power = WORDS[0] & 0x80FF80FF, np.full(128, 0x7F007F00 if dtype == "bfloat16" else 0x78007800)
     assert_meaning_matches_text(instruction, (subnormals, largest_power, ordinary[2]))
 
 
