@@ -6,10 +6,10 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jquant.generation.history import NO_TOKEN, History, namespace
 from jquant.generation.processors import apply_processors
+from jquant.generation.sampling import largest
 from jquant.generation.search import Progress, Search
 
 
@@ -54,7 +54,7 @@ class BeamSearch(Search):
         failed = is_open & ~(totals < jnp.inf).all(1, keepdims=True)
 
         # So many candidates that `K` are left however many of them end.
-        totals, picks = lax.top_k(totals, min(1 + len(self.end_tokens), vocabulary) * beams)
+        totals, picks = largest(totals, min(1 + len(self.end_tokens), vocabulary) * beams)
         parents, tokens = jnp.divmod(picks, vocabulary)
         ended = self.ends(tokens) | (length >= self.max_new_tokens)
 
@@ -64,11 +64,11 @@ class BeamSearch(Search):
 
         # Only the first `K` candidates may end.
         endings = jnp.where(is_open & ended[:, :beams], self._penalized(totals[:, :beams], length), -jnp.inf)
-        best_scores, kept = lax.top_k(jnp.concatenate([progress.best_scores, endings], axis=1), beams)
+        best_scores, kept = largest(jnp.concatenate([progress.best_scores, endings], axis=1), beams)
         pool = progress.best.joined(extended(rows[:, :1] + parents[:, :beams], tokens[:, :beams]))
         best = pool.take(_pick(np.concatenate([rows, rows + rows.size], axis=1), kept).ravel())
 
-        scores, chosen = lax.top_k(jnp.where(ended, -jnp.inf, totals), beams)
+        scores, chosen = largest(jnp.where(ended, -jnp.inf, totals), beams)
         seats = jax.vmap(_seats)(_pick(parents, chosen))
         scores, chosen = _pick(scores, seats), _pick(chosen, seats)
         sources = jnp.where(is_open, rows[:, :1] + _pick(parents, chosen), rows)

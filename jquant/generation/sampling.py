@@ -25,7 +25,7 @@ class Sampler:
         """One token for each row of `logits` `[R, V]`."""
         tokens = None
         if 0 < self.top_k < logits.shape[-1]:
-            logits, tokens = lax.top_k(logits, self.top_k)
+            logits, tokens = largest(logits, self.top_k)
         logits = (logits - logits.max(-1, keepdims=True)) / self.temperature
         if self.top_p is not None:
             logits = _nucleus(logits, self.top_p)
@@ -35,6 +35,11 @@ class Sampler:
         key = jax.random.fold_in(jax.random.key(self.key) if is_seed else self.key, step)
         picks = jax.random.categorical(key, logits, mode="low")
         return picks if tokens is None else jnp.take_along_axis(tokens, picks[:, None], -1)[:, 0]
+
+
+def largest(values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """`lax.top_k`, behind a barrier: XLA sorts the whole axis if it can merge a later slice into the selection."""
+    return lax.optimization_barrier(tuple(lax.top_k(values, count)))
 
 
 def _nucleus(logits: jax.Array, top_p: jax.Array) -> jax.Array:

@@ -101,6 +101,14 @@ def test_the_cache_is_donated_and_never_copied(kind, num_beams, monkeypatch):
     assert all(len(buffer) == len(IDS) for buffer in jax.tree.leaves(cache.memory))
 
 
+@pytest.mark.parametrize("options", [{"num_beams": 3}, {"do_sample": True, "top_k": 1}, {"do_sample": True}], ids=str)
+def test_the_vocabulary_is_never_sorted(options, monkeypatch):
+    decode, calls = steps.decode, watch(monkeypatch, "decode")
+    jquant.generate(model("learned"), **PROMPTS, **options, max_new_tokens=1)
+    arguments, keywords = calls[0]
+    assert " sort(" not in decode.lower(*arguments, **keywords).compile().as_text()
+
+
 @pytest.mark.parametrize(("num_beams", "count", "capacities"), [slow(1, 1030, {1024, 2048}), (3, 70, {64, 128})])
 def test_the_cache_grows(num_beams, count, capacities, monkeypatch):
     calls = watch(monkeypatch, "decode")
