@@ -1,7 +1,34 @@
-"""Schemes, and the rounding of weights to them."""
+"""Schemes, and the rounding of weights to them, with or without data."""
 
+from jquant.quantization import peers
 from jquant.quantization.apply import quantize, to
+from jquant.quantization.calibration import probe, read_calibration
+from jquant.quantization.install import install, prepared
+from jquant.quantization.recipes import Extremes, PowerOfTwo, Recipe, Search, Static
 from jquant.quantization.rounding import quantize_array
-from jquant.quantization.schemes import Recipe, Scheme, resolve_scheme
+from jquant.quantization.rules import AWQ, GPTQ, ByWidth, Scheme, SmoothQuant
+from jquant.quantization.schemes import SCHEMES, SchemeLike, resolve_scheme
 
-__all__ = ["Recipe", "Scheme", "quantize", "quantize_array", "resolve_scheme", "to"]
+__all__ = [
+    "AWQ",
+    "GPTQ",
+    "SCHEMES",
+    "ByWidth",
+    "Extremes",
+    "PowerOfTwo",
+    "Recipe",
+    "Scheme",
+    "SchemeLike",
+    "Search",
+    "SmoothQuant",
+    "Static",
+    "install",
+    "peers",
+    "prepared",
+    "probe",
+    "quantize",
+    "quantize_array",
+    "read_calibration",
+    "resolve_scheme",
+    "to",
+]

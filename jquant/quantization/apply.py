@@ -1,38 +1,67 @@
-"""Quantizes or repacks a model that is already in memory."""
+"""Quantizes or repacks a model that is in memory."""
 
-from typing import TypeVar
+import logging
+from typing import Any
 
-import jax.numpy as jnp
 from flax import nnx
 
 import jquant_kernels
 from jquant.errors import SchemeError
 from jquant.models import Transformer
-from jquant.nn.dense import Dense, Embed, Matrix
-from jquant.nn.layer import Layer, layers
+from jquant.nn.layer import Layer, layers, weight_bytes
+from jquant.quantization.calibration import calibrate, probe
+from jquant.quantization.foreign import Model, adopted
+from jquant.quantization.install import install
+from jquant.quantization.recipes import Recipe
 from jquant.quantization.rounding import quantize_array
-from jquant.quantization.schemes import Scheme, resolve_scheme
-from jquant_kernels import QArray
+from jquant.quantization.rules import Sources
+from jquant.quantization.schemes import SchemeLike, resolve_scheme
 
-Model = TypeVar("Model", bound=nnx.Module)
+_log = logging.getLogger(__name__)
 
 
-def quantize(model: Model, scheme: str | Scheme) -> Model:
-    """A quantized copy of any NNX model. Its `nnx.Linear` and `nnx.Embed` layers become jquant's."""
+def quantize(
+    model: Model,
+    scheme: SchemeLike,
+    *,
+    calibration: Any = None,
+    sources: Sources | None = None,
+    progress: bool | None = None,
+) -> Model:
+    """A quantized copy of any NNX model. Logs its bytes before and after, at the level INFO.
+
+    Its `nnx.Linear`, `nnx.LinearGeneral` and `nnx.Embed` layers become jquant's.
+
+    Args:
+        calibration: token ids `[samples, tokens]`, or batches of the model's inputs: arrays, tuples or dicts.
+        sources: the checkpoint's names for each layer, so that rules can use them.
+        progress: whether calibration draws a progress bar on stderr; by default, if that is a terminal.
+    """
     scheme = resolve_scheme(scheme)
-    model = nnx.recursive_map(lambda _, node: _adopt(node), nnx.clone(model))
-    found = list(layers(model))
-    scheme.check_rules(found)
-    chosen = [(path, layer, recipe) for path, layer in found if (recipe := scheme.recipe(path, layer))]
-    if not chosen:
+    if not isinstance(model, nnx.Module):
+        raise SchemeError(f"`quantize` takes an NNX model, not a {type(model).__name__}; use `jquant.load` for that.")
+    if calibration is None:
+        scheme.check_data_free()
+    before, model = weight_bytes(model), adopted(model)
+    found, recipes = dict(layers(model)), scheme.recipes(model, sources)
+    if not recipes:
         raise SchemeError("The scheme quantizes no layer of this model, which needs dense or embedding layers.")
-    for path, layer, recipe in chosen:
-        assert isinstance(layer, Matrix)
-        weight, _ = layer.export()
-        if isinstance(weight, QArray):
+    for path in recipes:
+        if found[path].is_quantized:
             raise SchemeError(f"{path} is already quantized; start from the float model.")
-        layer.assign(quantize_array(weight, recipe, name=path), backend=layer.backend)
-        layer.activations = recipe.activations
+    ties = _ties(found, recipes)
+    recipes = {path: recipe for path, recipe in recipes.items() if path not in ties}
+    if calibration is None:
+        _round(model, found, recipes)
+    else:
+        calibrate(model, scheme, recipes, calibration, progress=progress)
+    for path, first in ties.items():
+        for name in (found[path].weight_name, "activations", "backend"):
+            setattr(found[path], name, getattr(found[first], name))
+    after = weight_bytes(model)
+    _log.info(
+        "Quantized %d matrices: %d bytes before, %d after (%.0f%%).", len(recipes), before, after, 100 * after / before
+    )
     return model
 
 
@@ -48,18 +77,22 @@ def to(model: Model, *, backend: str) -> Model:
     return model
 
 
-def _adopt(node: object) -> object:
-    """Our layer in place of Flax's. Subclasses stay, since they may compute something else."""
-    layer: Dense | Embed
-    if type(node) is nnx.Linear:
-        # Flax promotes the input to the kernel's dtype, which only a float32 kernel can widen.
-        dtype = node.dtype or (jnp.float32 if node.kernel.dtype == jnp.float32 else None)
-        layer = Dense(node.in_features, node.out_features, use_bias=node.bias is not None, dtype=dtype)
-        layer.kernel, layer.bias = node.kernel, node.bias
-    elif type(node) is nnx.Embed:
-        # Whether `attend` will be called cannot be seen, so the table gets a head's precision.
-        layer = Embed(node.num_embeddings, node.features, role="head", dtype=node.dtype or node.embedding.dtype)
-        layer.embedding = node.embedding
-    else:
-        return node
-    return layer
+def _round(model: nnx.Module, found: dict[str, Layer], recipes: dict[str, Recipe]) -> None:
+    importance = probe(model, recipes, lambda path: found[path].export()) if isinstance(model, Transformer) else {}
+    for path, recipe in recipes.items():
+        layer = found[path]
+        weight = quantize_array(layer.export()[0], recipe, name=path, importance=importance.get(path))
+        install(layer, recipe, weight, backend=layer.backend)
+
+
+def _ties(found: dict[str, Layer], recipes: dict[str, Recipe]) -> dict[str, str]:
+    """For each layer whose weight is an earlier layer's too, that layer."""
+    owners: dict[tuple[int, str], str] = {}
+    ties = {}
+    for path, layer in found.items():
+        first = owners.setdefault((id(getattr(layer, layer.weight_name)), layer.weight_name), path)
+        if recipes.get(first) != recipes.get(path):
+            raise SchemeError(f"{first} and {path} share their weight; give them one recipe.")
+        if first != path and path in recipes:
+            ties[path] = first
+    return ties

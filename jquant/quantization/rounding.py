@@ -1,54 +1,85 @@
 """Quantizes one matrix, a slab at a time, so that no float32 copy of it exists."""
 
 import collections
+import functools
 from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jquant.errors import SchemeError
-from jquant.quantization.grids import round_groups
-from jquant.quantization.schemes import Recipe
+from jquant.quantization.grids import code_dtype, snap
+from jquant.quantization.ranges import fit_ranges
+from jquant.quantization.recipes import Extremes, Recipe
 from jquant_kernels import QArray
 
 # Two slab sizes serve every matrix, so a recipe compiles at most twice.
-_LARGE_SLAB, _SMALL_SLAB = 1 << 19, 1 << 15
+_LARGE_SLAB, _SMALL_SLAB = 1 << 18, 1 << 15
 _SLABS_IN_FLIGHT = 4
 # Below this, float16 keeps fewer than eight bits of the largest scale.
 _FLOAT16_SCALES = (2.0**-16, 65504.0)
+# As a share of the median: an input that was silent in the data may not be so later.
+_LEAST_IMPORTANCE = 0.05
+
+Bounds = tuple[np.float32, np.float32] | None
 
 
-def quantize_array(matrix: np.ndarray | jax.Array, recipe: Recipe, *, name: str = "The matrix") -> QArray:
-    """`matrix` `[..., N, K]`, with a row for each output, in the portable layout on the host."""
+def quantize_array(
+    matrix: np.ndarray | jax.Array, recipe: Recipe, *, name: str = "The matrix", importance: np.ndarray | None = None
+) -> QArray:
+    """`matrix` `[..., N, K]`, with a row for each output, in the portable layout on the host.
+
+    Args:
+        importance: `[K]`, the mean square of each input, by which a search weights the errors.
+    """
     format = recipe.format
     if matrix.ndim not in (2, 3) or matrix.size == 0 or not jnp.issubdtype(matrix.dtype, jnp.floating):
         raise SchemeError(f"{name} is {matrix.dtype} {matrix.shape}; expected a float matrix or a stack of them.")
+    if importance is not None and (importance.shape != matrix.shape[-1:] or not _is_unsigned(importance)):
+        raise SchemeError(f"The importance for {name} must be {matrix.shape[-1]} finite, unsigned numbers.")
     along_output = format.group_axis == "output"
     matrix = np.asarray(matrix).mT if along_output else np.asarray(matrix)
     *leading, width = matrix.shape
     size = min(format.group_size or width, width)
+    bounds = None
+    if isinstance(recipe.ranges, Extremes) and recipe.ranges.per_tensor:
+        bounds = np.float32(matrix.min()), np.float32(matrix.max())
     if width % size:
         # Repeats of a short group's last weight leave its range as it is.
         matrix = np.pad(matrix, [*[(0, 0)] * len(leading), (0, -width % size)], mode="edge")
-    groups = matrix.reshape(-1, size)
-    codes, scale, zero, largest = _round(groups, recipe, np.dtype(np.float16))
+    weights = np.pad(_relative(None if along_output else importance, width), (0, -width % size))
+    rounded = functools.partial(_round, matrix.reshape(-1, size), weights.reshape(-1, size), bounds, recipe)
+    codes, scale, zero, largest = rounded(np.dtype(recipe.scale_dtype))
     if np.isnan(largest):
         raise SchemeError(f"{name} holds NaN or infinite weights, which cannot be quantized.")
     overflowed = zero is not None and not np.isfinite(zero).all()
-    if overflowed or (largest and not _FLOAT16_SCALES[0] <= largest <= _FLOAT16_SCALES[1]):
-        codes, scale, zero, _ = _round(groups, recipe, np.dtype(np.float32))
+    fits = not largest or _FLOAT16_SCALES[0] <= largest <= _FLOAT16_SCALES[1]
+    if scale.dtype == np.float16 and (overflowed or not fits):
+        codes, scale, zero, _ = rounded(np.dtype(np.float32))
     parts = (codes.reshape(*leading, -1)[..., :width], *jax.tree.map(lambda a: a.reshape(*leading, -1), (scale, zero)))
     codes, scale, zero = jax.tree.map(np.matrix_transpose, parts) if along_output else parts
     table = None if recipe.table is None else np.asarray(recipe.table, np.float32)
     return QArray.from_codes(codes, scale, format, zero=zero, table=table)
 
 
+def _is_unsigned(values: np.ndarray) -> bool:
+    return bool((np.isfinite(values) & (values >= 0)).all())
+
+
+def _relative(importance: np.ndarray | None, width: int) -> np.ndarray:
+    if importance is None or not importance.any():
+        return np.ones(width, np.float32)
+    typical = np.median(importance[importance > 0])
+    return np.minimum(importance.astype(np.float64) / typical + _LEAST_IMPORTANCE, 1e5).astype(np.float32)
+
+
 def _round(
-    groups: np.ndarray, recipe: Recipe, scale_dtype: np.dtype
+    groups: np.ndarray, weights: np.ndarray, bounds: Bounds, recipe: Recipe, scale_dtype: np.dtype
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, float]:
     outputs, largest = None, 0.0
-    for start, (*results, slab_largest) in _round_slabs(groups, recipe, scale_dtype):
+    for start, (*results, slab_largest) in _round_slabs(groups, weights, bounds, recipe, scale_dtype):
         outputs = outputs or jax.tree.map(lambda a: np.empty((len(groups), *a.shape[1:]), a.dtype), results)
         for output, result in zip(jax.tree.leaves(outputs), jax.tree.leaves(results), strict=True):
             output[start : start + len(result)] = np.asarray(result)[: len(groups) - start]
@@ -59,19 +90,38 @@ def _round(
 
 
 def _round_slabs(
-    groups: np.ndarray, recipe: Recipe, scale_dtype: np.dtype
+    groups: np.ndarray, weights: np.ndarray, bounds: Bounds, recipe: Recipe, scale_dtype: np.dtype
 ) -> Iterator[tuple[int, tuple[jax.Array, ...]]]:
     """Each slab's first group and results. The device works a few slabs ahead of the caller."""
-    large, small = (max(1, weights // groups.shape[1]) for weights in (_LARGE_SLAB, _SMALL_SLAB))
+    large, small = (max(1, count // groups.shape[1]) for count in (_LARGE_SLAB, _SMALL_SLAB))
+    # Every slab finds its own weights in these, wherever in a row it starts.
+    repeated = np.tile(weights, (min(large, max(small, 2 * len(groups))) // len(weights) + 2, 1))
     pending: collections.deque[tuple[int, tuple[jax.Array, ...]]] = collections.deque()
     start = 0
     while start < len(groups):
-        count = large if len(groups) - start > large // 2 else small
+        count = large if len(groups) > large // 2 else small
         slab = groups[start : start + count]
         if len(slab) < count:
             slab = np.concatenate([slab, np.zeros((count - len(slab), groups.shape[1]), groups.dtype)])
-        pending.append((start, round_groups(slab, recipe, scale_dtype)))
+        importance = repeated[start % len(weights) :][:count]
+        pending.append((start, _round_groups(slab, importance, bounds, recipe, scale_dtype)))
         start += count
         if len(pending) > _SLABS_IN_FLIGHT:
             yield pending.popleft()
     yield from pending
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4), compiler_options={"xla_cpu_prefer_vector_width": 512})
+def _round_groups(
+    rows: jax.Array, importance: jax.Array, bounds: Bounds, recipe: Recipe, scale_dtype: np.dtype
+) -> tuple[jax.Array, jax.Array, jax.Array | None, jax.Array]:
+    """Codes, scales and zeros for `rows` `[count, group_size]`, and the largest scale before its rounding."""
+    # With a group in each column, sums over a group are plain vector additions.
+    groups = lax.optimization_barrier(rows.astype(jnp.float32).T)
+    low, high = (groups.min(0), groups.max(0)) if bounds is None else (jnp.full(len(rows), end) for end in bounds)
+    exact, zero = fit_ranges(groups, importance.T, low, high, recipe)
+    scale = exact.astype(scale_dtype)
+    if zero is not None:
+        zero = zero.astype(scale_dtype if recipe.format.zero == "shift" else code_dtype(recipe))
+    codes, _ = snap(groups, scale, zero, recipe)
+    return codes.T, scale, zero, jnp.where(jnp.isfinite(groups).all(), jnp.abs(exact).max(), jnp.nan)

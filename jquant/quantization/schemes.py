@@ -1,90 +1,79 @@
-"""What to do to each layer of a model."""
+"""The schemes that have short names."""
 
 import dataclasses
-import fnmatch
-from collections.abc import Iterable
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from jquant.errors import SchemeError
-from jquant.nn.layer import Layer
-from jquant_kernels import Activations, QFormat
+from jquant.quantization.peers import from_config
+from jquant.quantization.recipes import PowerOfTwo, Recipe
+from jquant.quantization.rules import AWQ, ByWidth, Scheme, SmoothQuant
+from jquant_kernels import QFormat
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """How one matrix is stored and multiplied.
+@runtime_checkable
+class Config(Protocol):
+    """Such as transformers' `QuantoConfig`."""
 
-    Attributes:
-        table: the 16 ascending values of a table format.
-        activations: see `jquant.nn.matmul`.
-    """
-
-    format: QFormat
-    table: tuple[float, ...] | None = None
-    activations: Activations = "auto"
-
-    def __post_init__(self) -> None:
-        if (self.table is not None) != (self.format.kind == "table"):
-            raise SchemeError("A recipe has a `table` if its format's kind is 'table', and not otherwise.")
-        if self.table is not None and (len(self.table) != 16 or list(self.table) != sorted(set(self.table))):
-            raise SchemeError(f"A table needs 16 ascending values, not {self.table}.")
+    def to_dict(self) -> dict[str, Any]: ...
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Scheme:
-    """A recipe for each role that a matrix can have; None leaves it float.
+SchemeLike: TypeAlias = str | Scheme | Config | Mapping[str, Any]
 
-    Attributes:
-        head: for the output head, and for an embedding table that doubles as one.
-        rules: pairs of a glob over layer paths and a recipe. The first match overrides the role.
-    """
-
-    dense: Recipe | None
-    embedding: Recipe | None
-    head: Recipe | None
-    rules: tuple[tuple[str, Recipe | None], ...] = ()
-
-    def recipe(self, path: str, layer: Layer) -> Recipe | None:
-        if layer.role is None:
-            return None
-        matches = (recipe for pattern, recipe in self.rules if fnmatch.fnmatchcase(path, pattern))
-        return next(matches, getattr(self, layer.role))
-
-    def check_rules(self, layers: Iterable[tuple[str, Layer]]) -> None:
-        paths = [path for path, layer in layers if layer.role is not None]
-        for pattern, _ in self.rules:
-            if not any(fnmatch.fnmatchcase(path, pattern) for path in paths):
-                raise SchemeError(f"The rule {pattern!r} matches no layer that can be quantized, such as {paths[:3]}.")
-
-    def with_float_activations(self) -> "Scheme":
-        """The same weights, with no rounding of activations on any backend."""
-
-        def exact(recipe: Recipe | None) -> Recipe | None:
-            return recipe and dataclasses.replace(recipe, activations="float")
-
-        rules = tuple((pattern, exact(recipe)) for pattern, recipe in self.rules)
-        return Scheme(dense=exact(self.dense), embedding=exact(self.embedding), head=exact(self.head), rules=rules)
-
-
-# Fitted by Lloyd's algorithm to groups of 32 draws from Student's t (8 degrees of freedom), with searched scales. On
-# trained weights its squared error is a fifth below that of even steps. Whole numbers let kernels look up bytes.
-_BELL_TABLE = (-127, -97, -75, -58, -43, -31, -20, -10, 0, 10, 20, 31, 44, 59, 77, 104)
+# Tables hold whole numbers, which kernels look up as bytes. This one was fitted by Lloyd's algorithm to groups of 32
+# draws from Student's t (8 degrees of freedom). On trained weights its squared error is a fifth below even steps'.
+_BELL = (-127, -97, -75, -58, -43, -31, -20, -10, 0, 10, 20, 31, 44, 59, 77, 104)
+_NF4 = (-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127)
+_TWICE_E2M1 = (-12, -8, -6, -4, -3, -2, -1, 0, 0, 1, 2, 3, 4, 6, 8, 12)
 
 _INT8 = Recipe(format=QFormat(bits=8, group_size=32))
-_INT4 = Recipe(format=QFormat(bits=4, kind="table", group_size=32), table=_BELL_TABLE)
+_INT4 = Recipe(format=QFormat(bits=4, kind="table", group_size=32), table=_BELL)
+_INT3 = Recipe(format=QFormat(bits=3, group_size=32))
+_INT2 = Recipe(format=QFormat(bits=2, group_size=32, zero="shift"))
+_W8A8 = Recipe(format=QFormat(bits=8), activations="int8")
+_FP8 = Recipe(format=QFormat(bits=8, kind="float8_e4m3fn"), scale_dtype="float32")
+
 # A head's errors go straight into the logits, and a few of its inputs can be a hundred times larger than the rest.
-_HEAD = dataclasses.replace(_INT8, activations="float")
+_HEAD8 = dataclasses.replace(_INT8, activations="float")
+_HEAD6 = Recipe(format=QFormat(bits=6, group_size=32), activations="float")
+# Just under what llama.cpp's Q4_0 spends on a head: 6.56 bits a weight at these widths, and 8.5 at others.
+_SMALL_HEAD = ByWidth(
+    multiple=256, then=_HEAD6, otherwise=Recipe(format=QFormat(bits=8, group_size=64), activations="float")
+)
+
+
+def _eight_bits(dense: Recipe, **options: Any) -> Scheme:
+    return Scheme(dense=dense, embedding=_INT8, head=_HEAD8, **options)
+
+
+def _four_bits(dense: Recipe, **options: Any) -> Scheme:
+    return Scheme(dense=dense, embedding=dense, head=_SMALL_HEAD, **options)
+
 
 SCHEMES = {
-    "int8": Scheme(dense=_INT8, embedding=_INT8, head=_HEAD),
-    "int4": Scheme(dense=_INT4, embedding=_INT4, head=_HEAD),
+    "int8": _eight_bits(_INT8),
+    "int4": _four_bits(_INT4),
+    "int3": Scheme(dense=_INT3, embedding=_INT4, head=_HEAD6),
+    "int2": Scheme(dense=_INT2, embedding=_INT4, head=_HEAD6, needs_calibration=True),
+    "int2-rtn": Scheme(dense=_INT2, embedding=_INT4, head=_HEAD6, gptq=None),
+    "int4-awq": _four_bits(_INT4, smoothing=AWQ()),
+    "nf4": _four_bits(Recipe(format=QFormat(bits=4, kind="table", group_size=64), table=_NF4)),
+    "mxfp4": _four_bits(Recipe(format=_INT4.format, table=_TWICE_E2M1, ranges=PowerOfTwo())),
+    "fp8": _eight_bits(_FP8),
+    "fp8-e5m2": _eight_bits(dataclasses.replace(_FP8, format=QFormat(bits=8, kind="float8_e5m2"))),
+    "w8a8": _eight_bits(_W8A8),
+    "w8a8-fp8": _eight_bits(dataclasses.replace(_FP8, activations="fp8")),
+    "w8a8-smooth": _eight_bits(_W8A8, smoothing=SmoothQuant()),
 }
-FLOAT = Scheme(dense=None, embedding=None, head=None)
+FLOAT = Scheme(dense=None)
 
 
-def resolve_scheme(scheme: str | Scheme | None) -> Scheme:
-    """The scheme that a short name stands for."""
+def resolve_scheme(scheme: SchemeLike | None) -> Scheme:
+    """The scheme that a short name, a `QuantoConfig` or DeepSpeed's `weight_quantization` dict stands for."""
     if scheme is None or isinstance(scheme, Scheme):
         return scheme or FLOAT
+    if isinstance(scheme, Config | Mapping):
+        return from_config(scheme.to_dict() if isinstance(scheme, Config) else scheme)
     if not isinstance(scheme, str) or scheme not in SCHEMES:
         raise SchemeError(f"Unknown quantization scheme {scheme!r}; use {', '.join(SCHEMES)} or a jquant.Scheme.")
     return SCHEMES[scheme]

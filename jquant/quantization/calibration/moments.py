@@ -1,0 +1,128 @@
+"""Sums up what a matrix sees over all batches."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+from jquant.nn.dense import ExpertDense, Matrix
+from jquant.nn.layer import layers
+from jquant.quantization.calibration.steps import Flow, Run, observe, without_padding
+
+product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Moments:
+    """Of the inputs `X` `[M, K]`. For experts, `count` and `gram` lead with the expert axis.
+
+    Attributes:
+        peak: `[K]`, the largest magnitudes.
+        squares: `[K]`, the sums of squares.
+        count: the number of rows that are not zero.
+        gram: `X.T @ X`.
+        drift: `(float model's X - X).T @ X`.
+        residual_drift: `[N, K]`, likewise for the residual stream that the outputs are added to.
+        output_peak: `[N]`, the largest magnitudes of the outputs.
+    """
+
+    peak: jax.Array
+    squares: jax.Array
+    count: jax.Array
+    gram: jax.Array | None = None
+    drift: jax.Array | None = None
+    residual_drift: jax.Array | None = None
+    output_peak: jax.Array | None = None
+
+
+class Wanted(NamedTuple):
+    """Which of the optional moments to compute."""
+
+    gram: bool = False
+    residual_drift: bool = False
+    output_peak: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """A step's module, and every batch as it reaches that step."""
+
+    module: nnx.Module
+    flows: Sequence[Flow]
+
+
+def call_order(run: Run, stream: Stream) -> list[str]:
+    """The matrices that a step multiplies by, in that order."""
+    return list(_paths.eval_shape(run, nnx.split(stream.module), stream.flows[0]).paths)
+
+
+def advance(run: Run, stream: Stream) -> list[Flow]:
+    parts = nnx.split(stream.module)
+    return [jax.block_until_ready(_advance(run, parts, flow)) for flow in stream.flows]
+
+
+def gather(run: Run, path: str, wanted: Wanted, stream: Stream, exact: Stream | None = None) -> Moments:
+    """The drifts need `exact`: the same batches in the float model."""
+    parts, exact_parts = nnx.split(stream.module), exact and nnx.split(exact.module)
+    total = None
+    for index, flow in enumerate(stream.flows):
+        found = _moments(run, path, wanted, parts, flow, exact_parts, exact and exact.flows[index])
+        total = jax.block_until_ready(found if total is None else _merged(total, found))
+    assert total is not None
+    return total
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Order:
+    paths: tuple[str, ...]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _paths(run: Run, parts: Any, flow: Flow) -> _Order:
+    return _Order(tuple(observe(run, parts, flow)[1]))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _advance(run: Run, parts: Any, flow: Flow) -> Flow:
+    return run(nnx.merge(*parts), flow)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _moments(
+    run: Run, path: str, wanted: Wanted, parts: Any, flow: Flow, exact_parts: Any, exact: Flow | None
+) -> Moments:
+    """XLA drops everything that comes after the matrix."""
+    seen, layer = observe(run, parts, flow)[1][path], dict(layers(nnx.merge(*parts)))[path]
+    assert isinstance(layer, Matrix)
+    x = seen.rows
+    is_real = x.any(1)
+    found: dict[str, Any] = {"peak": jnp.abs(x).max(0), "squares": jnp.square(x).sum(0), "count": is_real.sum()}
+    if wanted.output_peak:
+        y = layer(x, seen.experts) if isinstance(layer, ExpertDense) else layer._multiply(x)
+        found["output_peak"] = jnp.abs(y).max(0, where=is_real[:, None], initial=0).astype(jnp.float32)
+    if wanted.gram and seen.experts is not None:
+        chosen = (seen.experts == jnp.arange(layer.weight_shape[0])[:, None]) & is_real
+        found |= {"gram": lax.map(lambda mine: product(x.T * mine, x), chosen), "count": chosen.sum(1)}
+    elif wanted.gram:
+        found["gram"] = product(x.T, x)
+        if exact is not None:
+            found["drift"] = product((observe(run, exact_parts, exact)[1][path].rows - x).T, x)
+        if exact is not None and wanted.residual_drift:
+            assert exact.hidden is not None and flow.hidden is not None
+            found["residual_drift"] = product(
+                without_padding(exact.hidden - flow.hidden, flow).reshape(len(x), -1).T, x
+            )
+    return Moments(**found)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _merged(total: Moments, more: Moments) -> Moments:
+    peak, output_peak = jax.tree.map(jnp.maximum, (total.peak, total.output_peak), (more.peak, more.output_peak))
+    return dataclasses.replace(jax.tree.map(jnp.add, total, more), peak=peak, output_peak=output_peak)

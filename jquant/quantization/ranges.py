@@ -1,0 +1,101 @@
+"""Chooses scales and zeros. Each column of `groups` `[group_size, count]` is one group."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jquant.quantization.grids import limits, nearest_level, reciprocal
+from jquant.quantization.recipes import Extremes, PowerOfTwo, Recipe
+
+Fit = tuple[jax.Array, jax.Array | None]
+
+
+def fit_ranges(groups: jax.Array, importance: jax.Array, low: jax.Array, high: jax.Array, recipe: Recipe) -> Fit:
+    """The float32 scale and zero of each group, whose weights span `low` to `high`."""
+    zero, top = recipe.format.zero, limits(recipe)[1]
+    if zero == "point":
+        low, high = jnp.minimum(low, 0), jnp.maximum(high, 0)
+    if recipe.is_searched:
+        return (_search_with_zero if zero else _search)(groups, importance, low, high, recipe)
+    if zero:
+        scale = (high - low) / top
+        return scale, -low if zero == "shift" else jnp.rint(-low * reciprocal(scale))
+    largest = jnp.maximum(high, -low)
+    match recipe.ranges:
+        case PowerOfTwo():
+            _, exponent = jnp.frexp(largest / (top * 7 / 6))
+            return jnp.where(largest > 0, jnp.ldexp(1.0, exponent), 0), None
+        case Extremes(level=level) if level is not None:
+            return largest / level, None
+    return largest / top, None
+
+
+def _search(groups: jax.Array, importance: jax.Array, low: jax.Array, high: jax.Array, recipe: Recipe) -> Fit:
+    """Lets the largest weight land near either end of the grid, and fits a scale to the levels that each try gives."""
+    lowest, highest = limits(recipe)
+    # A coarse grid gains by clipping or by leaving its end unused. A fine one only needs a shift of a few steps.
+    reach = (0.78, 1.22) if recipe.format.bits <= 4 else (1 - 3.5 / highest, 1 + 0.7 / highest)
+    landings = np.concatenate([lowest * np.linspace(*reach, 9), highest * np.linspace(*reach, 7)], dtype=np.float32)
+    extreme = jnp.where(high > -low, high, low)
+
+    def terms(unit: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
+        levels = nearest_level(unit * landings[:, None], recipe)
+        return _error_terms(unit, levels, weight, landings[:, None])
+
+    error, step = _least_squares(*_summed(terms, groups * reciprocal(extreme), importance))
+    return _at_least(error, step + 1 / landings[:, None]) * extreme, None
+
+
+def _search_with_zero(groups: jax.Array, importance: jax.Array, low: jax.Array, high: jax.Array, recipe: Recipe) -> Fit:
+    """Clips either end of the range by up to three fifths of a step, and refits the scale, and a shift too."""
+    top, span = limits(recipe)[1], high - low
+    below, above = np.meshgrid(*[np.float32([0, 0.2, 0.4, 0.6])] * 2)
+    gain, offset = (top + below + above).reshape(-1, 1), -below.reshape(-1, 1)
+    has_shift = recipe.format.zero == "shift"
+    point = 0 if has_shift else jnp.clip(jnp.rint(offset - low * reciprocal(span) * gain), 0, top)
+
+    def terms(unit: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
+        levels = nearest_level(unit * gain + (offset if has_shift else point), recipe) - point
+        return *_error_terms(unit, levels, weight, gain), weight * levels, weight * (unit - levels / gain)
+
+    units = (groups - low if has_shift else groups) * reciprocal(span)
+    miss, overlap, energy, level_sum, miss_sum = _summed(terms, units, importance)
+    if not has_shift:
+        error, step = _least_squares(miss, overlap, energy)
+        return _at_least(error, step + 1 / gain) * span, _at_least(error, point)
+    mean_level, mean_miss = level_sum / importance.sum(0), miss_sum / importance.sum(0)
+    centered = miss - miss_sum * mean_miss, overlap - level_sum * mean_miss, energy - level_sum * mean_level
+    error, step = _least_squares(*centered)
+    return _at_least(error, step + 1 / gain) * span, -low - _at_least(error, mean_miss - step * mean_level) * span
+
+
+def _error_terms(unit: jax.Array, levels: jax.Array, weight: jax.Array, gain: np.ndarray) -> tuple[jax.Array, ...]:
+    # Sums of what the first scale misses are small, so float32 can tell the tries apart even on a fine grid.
+    miss = unit - levels * (1 / gain)
+    return weight * miss * miss, weight * miss * levels, weight * levels * levels
+
+
+def _least_squares(miss: jax.Array, overlap: jax.Array, energy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The error that is left after the best change of the scale, and that change."""
+    step = overlap * reciprocal(energy)
+    return miss - step * overlap, step
+
+
+def _summed(
+    terms: Callable[[jax.Array, jax.Array], tuple[jax.Array, ...]], units: jax.Array, importance: jax.Array
+) -> tuple[jax.Array, ...]:
+    """Sums `[tries, count]` over each group. XLA's CPU code for this loop is five times faster than for a reduction."""
+
+    def add(sums: tuple[jax.Array, ...], row: tuple[jax.Array, jax.Array]) -> tuple[tuple[jax.Array, ...], None]:
+        return jax.tree.map(jnp.add, sums, terms(*row)), None
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(terms, units[0], importance[0]))
+    return lax.scan(add, zeros, (units, importance))[0]
+
+
+def _at_least(error: jax.Array, values: jax.Array) -> jax.Array:
+    """Each group's value from the try with the least error."""
+    return jnp.take_along_axis(jnp.broadcast_to(values, error.shape), error.argmin(0)[None], axis=0)[0]
