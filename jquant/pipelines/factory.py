@@ -1,5 +1,6 @@
 """Picks the pipeline that a model's spec and files call for."""
 
+import warnings
 from typing import Any
 
 from jquant import specs
@@ -73,7 +74,10 @@ def pipeline(
     if tokenizer is None:
         if files is None:
             raise InputError("This model came from no folder or repository, so pass its `tokenizer`.")
-        tokenizer = load_tokenizer(files)
+        with warnings.catch_warnings():
+            # Marian's tokenizer asks for this package, and never uses it to tokenize.
+            warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
+            tokenizer = load_tokenizer(files)
     task = task or _default_task(list(possible), files, tokenizer)
     return possible[task](
         model=model, tokenizer=tokenizer, files=files, task=task, batch_size=batch_size, progress=progress

@@ -27,7 +27,7 @@ class TokenLabelling(SpanReading):
         in_order = (outputs[index] for index in range(len(rows)))
         results = [self._words(document, in_order) for document in documents]
         if group:
-            results = [list(_entities(text, words)) for text, words in zip(items, results, strict=True)]
+            results = [list(entities(text, words)) for text, words in zip(items, results, strict=True)]
         return results[0] if single else results
 
     def _words(self, document: Document, outputs: Iterator[np.ndarray]) -> list[Span]:
@@ -48,7 +48,7 @@ class TokenLabelling(SpanReading):
         return [span for span in spans if span.text]
 
 
-def _entities(text: str, words: list[Span]) -> Iterator[Span]:
+def entities(text: str, words: list[Span]) -> Iterator[Span]:
     groups: list[tuple[str, list[Span]]] = []
     open_kind = None
     for word in words:

@@ -68,7 +68,7 @@ class Cursor:
 
     def advance(self, count: int) -> None:
         count = len(self.peek(count))
-        self._ahead, self.position = self._ahead[count:], self.position + count
+        self._ahead, self.position = self._ahead[count:].copy(), self.position + count
 
 
 def is_audio(value: Any) -> bool:

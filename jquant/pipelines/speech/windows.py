@@ -7,16 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from jquant import specs
 from jquant.errors import InputError
 from jquant.generation.buckets import is_accelerator
 from jquant.models import Output
-from jquant.pipelines.base import check_finite, check_unicode
+from jquant.pipelines.base import check_unicode
 from jquant.pipelines.batching import Batch, filled, power_of_two_within
 from jquant.pipelines.speech import alignment
-from jquant.pipelines.speech.attempts import TEMPERATURES, decode_windows, select
+from jquant.pipelines.speech.attempts import TEMPERATURES, Impression, decode_windows, select
 from jquant.pipelines.speech.audio import Audio, Cursor
 from jquant.pipelines.speech.mel import LogMel
 from jquant.pipelines.speech.timestamps import Phrase, TokenRules, parse
@@ -172,8 +171,8 @@ class WindowTranscription(Transcription):
             return
         features = [self._mel(recording.cursor.peek(size)) for recording in heard]
         encoded = self.model.encode(input_features=np.stack(filled(features)))
-        detected, no_speech = self._listen(encoded)
-        languages = [recording.language or detected[row] for row, recording in enumerate(heard)]
+        impression = Impression(model=self.model, vocabulary=vocabulary, encoded=encoded)
+        languages = [recording.language or impression.language(row) for row, recording in enumerate(heard)]
         openings = [vocabulary.opening(language, translate=request.translate) for language in languages]
         prefixes = [request.context + opening + ([] if timed else [vocabulary.no_timestamps]) for opening in openings]
         rules = TokenRules(
@@ -188,7 +187,9 @@ class WindowTranscription(Transcription):
             **request.options,
             "logits_processor": [rules],
         }
-        decoded = decode_windows(self.model, vocabulary, encoded, prefixes, no_speech, request.temperatures, options)
+        decoded = decode_windows(
+            self.model, vocabulary, encoded, prefixes, impression.no_speech, request.temperatures, options
+        )
         for row, (recording, tokens) in enumerate(zip(heard, decoded, strict=True)):
             cursor = recording.cursor
             frames = math.ceil(len(cursor.peek(size)) / self._samples_per_frame)
@@ -200,15 +201,6 @@ class WindowTranscription(Transcription):
             recording.language = languages[row] if phrases else recording.language
             with_rest = (used + _SHORTEST_REST) * self._samples_per_frame
             cursor.advance(with_rest if len(cursor.peek(with_rest)) < with_rest else used * self._samples_per_frame)
-
-    def _listen(self, encoded: Output) -> tuple[list[str], np.ndarray]:
-        """The likeliest language of each window, and the chance that nobody speaks in it."""
-        vocabulary = self._vocabulary
-        ids = np.full((len(encoded.last_hidden_state), 1), vocabulary.start)
-        logits = check_finite(np.asarray(self.model(encoder_outputs=encoded, decoder_input_ids=ids).logits)[:, 0])
-        known = vocabulary.languages
-        detected = [max(known, key=lambda code, row=row: row[known[code]], default="en") for row in logits]  # type: ignore[misc]
-        return detected, special.softmax(logits, axis=-1)[:, vocabulary.no_speech]
 
     def _align(self, encoded: Output, opening: list[int], phrases: list[Phrase], frames: int) -> np.ndarray:
         """The frame at which each token of the phrases starts, and the one at which the last ends."""
