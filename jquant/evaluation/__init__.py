@@ -7,8 +7,10 @@ from jquant.evaluation.fidelity import Baseline, Fidelity
 from jquant.evaluation.layers import LayerError, layer_errors
 from jquant.evaluation.plotting import plot
 from jquant.evaluation.report import Report, Result
+from jquant.evaluation.speech import Speech
 from jquant.evaluation.speed import Speed, measure_speed
 from jquant.evaluation.text import Text
+from jquant.evaluation.translation import Translation
 
 __all__ = [
     "Baseline",
@@ -18,8 +20,10 @@ __all__ = [
     "MissingExtraError",
     "Report",
     "Result",
+    "Speech",
     "Speed",
     "Text",
+    "Translation",
     "evaluate",
     "layer_errors",
     "measure_speed",

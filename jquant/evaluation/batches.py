@@ -8,8 +8,6 @@ import jax
 import numpy as np
 
 from jquant import specs
-from jquant.checkpoints.configs import load_tokenizer
-from jquant.checkpoints.files import Files
 from jquant.errors import InputError
 from jquant.models import Transformer
 
@@ -65,12 +63,14 @@ def blanks(windows: np.ndarray, hidden: np.ndarray, mask_id: int) -> Batch:
     return Batch(inputs=inputs, compared=hidden, targets=np.where(hidden, windows, NO_TARGET))
 
 
-def answers(sources: Mapping[str, np.ndarray], prefix: Tokens, targets: Sequence[Tokens]) -> Batch:
-    """For an encoder-decoder: the decoder reads the prefix and then each target, one token behind."""
-    width = len(prefix) - 1 + max(map(len, targets))
-    ids, mask = padded([[*prefix, *target[:-1]] for target in targets], width)
-    expected, _ = padded([[NO_TARGET] * (len(prefix) - 1) + [*target] for target in targets], width, NO_TARGET)
-    inputs = {**sources, "decoder_input_ids": ids, "decoder_attention_mask": mask}
+def answers(sources: Mapping[str, np.ndarray], prompts: Sequence[Tokens], targets: Sequence[Tokens]) -> Batch:
+    """The decoder reads each prompt and then its target, one token behind. `sources` are for the encoder, if any."""
+    pairs = list(zip(prompts, targets, strict=True))
+    width = max(len(prompt) + len(target) for prompt, target in pairs) - 1
+    ids, mask = padded([[*prompt, *target[:-1]] for prompt, target in pairs], width)
+    expected, _ = padded([[NO_TARGET] * (len(prompt) - 1) + [*target] for prompt, target in pairs], width, NO_TARGET)
+    side = "decoder_" if sources else ""
+    inputs = {**sources, f"{side}input_ids": ids, f"{side}attention_mask": mask}
     return Batch(inputs=inputs, compared=expected != NO_TARGET, targets=expected)
 
 
@@ -91,13 +91,6 @@ def special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
     encoded = tokenizer("a", return_special_tokens_mask=True)
     ids, plain = encoded["input_ids"], np.flatnonzero(np.equal(encoded["special_tokens_mask"], 0))
     return ids[: plain[0]], ids[plain[-1] + 1 :]
-
-
-def tokenizer_of(model: Transformer) -> Any:
-    origin = model.origin
-    if origin.source is None:
-        raise InputError("This model came with no files, so it has no tokenizer; load it from a folder or the Hub.")
-    return load_tokenizer(Files.locate(origin.source, revision=origin.revision, subfolder=origin.subfolder))
 
 
 def hears_speech(model: Transformer) -> bool:

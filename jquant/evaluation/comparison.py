@@ -11,17 +11,20 @@ from typing import Any, Protocol, TypeAlias
 import jax
 
 import jquant_kernels
-from jquant import specs
+from jquant.checkpoints.configs import read_config
+from jquant.checkpoints.files import Files
 from jquant.errors import InputError, SchemeError
-from jquant.evaluation.batches import Batch
+from jquant.evaluation.batches import Batch, hears_speech
 from jquant.evaluation.fidelity import Baseline, Fidelity
 from jquant.evaluation.layers import layer_errors
 from jquant.evaluation.report import Report, Result
 from jquant.evaluation.speed import measure_speed
+from jquant.evaluation.text import default_length
 from jquant.loading import load
 from jquant.models import Transformer
 from jquant.nn.layer import layers as named_layers
 from jquant.nn.layer import weight_bytes
+from jquant.pipelines import pipeline
 from jquant.quantization import Scheme, resolve_scheme
 
 # A scheme or its name, "none" for no quantization, or the folder or Hub name of a quantized checkpoint.
@@ -32,7 +35,7 @@ _UNQUANTIZED = "none"
 
 class Data(Protocol):
     def batch(self, model: Transformer) -> Batch:
-        """All examples, for a teacher-forced pass."""
+        """Examples for a teacher-forced pass."""
 
     def scores(self, model: Transformer) -> dict[str, float]:
         """The task's own measures of what the model writes."""
@@ -58,7 +61,7 @@ def evaluate(
         data: a `Text`, `Translation` or `Speech`.
         schemes: short names, "none", or folders and Hub names of quantized checkpoints; or a dict from labels to
             those and to `Scheme` objects.
-        calibration: given to `jquant.load` with each scheme.
+        calibration: what `jquant.load` takes for each scheme, or the path of a text or JSON Lines file.
         layers: whether to measure each layer's error, which keeps the float model in memory throughout.
         dtype: that of the schemes' arithmetic.
     """
@@ -68,8 +71,8 @@ def evaluate(
     if layers and not versions:
         raise InputError("Layer errors are those of a scheme against the float model; name a scheme.")
     # Before any long work, so that a mistyped name fails at once.
-    arguments = {name: _arguments(version, source, revision, calibration) for name, version in versions.items()}
-    if calibration is not None and not any("calibration" in given for given in arguments.values()):
+    arguments = {name: _arguments(version, source, revision) for name, version in versions.items()}
+    if calibration is not None and not any("quantize" in given for given in arguments.values()):
         raise InputError("There is calibration data, but no scheme to calibrate; name one.")
     resolved = jquant_kernels.resolve_backend(backend)
     # Accelerator kernels multiply in 16 bits, and plain XLA is asked for all 32.
@@ -80,11 +83,12 @@ def evaluate(
     is_quantized = any(layer.is_quantized for _, layer in named_layers(reference))
     if is_quantized and versions:
         raise InputError(f"{source} is already quantized. Name the float model, and give this one as a scheme.")
+    if isinstance(calibration, str | os.PathLike):
+        calibration = _read_calibration(calibration, reference)
     batches = data.batch(reference).split(batch_size)
-    has_head = isinstance(reference.spec.head, specs.LanguageHead)
-    baseline = Baseline(reference, batches, progress=progress) if has_head else None
+    baseline = Baseline(reference, batches, progress=progress)
 
-    def measure(name: str, model: Transformer, load_seconds: float, fidelity: Fidelity | None) -> Result:
+    def measure(name: str, model: Transformer, load_seconds: float, fidelity: Fidelity) -> Result:
         return Result(
             name=name,
             weight_bytes=weight_bytes(model),
@@ -98,13 +102,15 @@ def evaluate(
         )
 
     name = "as saved" if is_quantized else reference.dtype.name
-    results = [measure(name, reference, seconds, baseline and baseline.fidelity)]
+    results = [measure(name, reference, seconds, baseline.fidelity)]
     reference = reference if layers else None
     for name, given in arguments.items():
         # Modules refer to each other, so only the collector frees the last model's weights.
         gc.collect()
+        if calibration is not None and "quantize" in given:
+            given["calibration"] = calibration
         model, seconds = timed_load(**given, backend=backend, dtype=dtype)
-        results.append(measure(name, model, seconds, baseline and baseline.compare(model)))
+        results.append(measure(name, model, seconds, baseline.compare(model)))
         del model
     return Report(model=str(source), device=jax.devices()[0].device_kind, results=tuple(results))
 
@@ -117,11 +123,12 @@ def _labelled(schemes: Sequence[str | os.PathLike[str]] | Mapping[str, Version])
     return {os.fspath(scheme): scheme for scheme in schemes}
 
 
-def _arguments(version: Version, source: Any, revision: str | None, calibration: Any) -> dict[str, Any]:
+def _arguments(version: Version, source: Any, revision: str | None) -> dict[str, Any]:
     """What `load` needs for a version. A scheme's name wins over a folder of that name, which `./name` selects."""
     if version == _UNQUANTIZED:
         return {"source": source, "revision": revision}
     if isinstance(version, os.PathLike) or (isinstance(version, str) and "/" in version):
+        read_config(Files.locate(version))
         return {"source": version}
     try:
         resolve_scheme(version)
@@ -129,8 +136,18 @@ def _arguments(version: Version, source: Any, revision: str | None, calibration:
         if isinstance(version, str) and version and Path(version).is_dir():
             return {"source": version}
         raise
-    calibrated = {} if calibration is None else {"calibration": calibration}
-    return {"source": source, "revision": revision, "quantize": version} | calibrated
+    return {"source": source, "revision": revision, "quantize": version}
+
+
+def _read_calibration(path: str | os.PathLike[str], model: Transformer) -> Any:
+    from jquant.quantization import read_calibration
+
+    if hears_speech(model):
+        raise InputError("A speech model cannot be calibrated on text; pass batches of its inputs, in Python.")
+    tokenizer = pipeline(model).tokenizer
+    return read_calibration(
+        path, lambda text: tokenizer(text, verbose=False)["input_ids"], length=default_length(model.spec)
+    )
 
 
 def _timed_load(source: Any, **options: Any) -> tuple[Transformer, float]:

@@ -20,12 +20,13 @@ class Fidelity:
     """Means over all compared positions.
 
     Attributes:
+        perplexity: None if no position has a target.
         kl: `KL(float model || this model)` in nats.
         kl_error: its standard error, from the spread between rows; None if there is one row.
         top1: the share of positions at which both models' likeliest tokens agree.
     """
 
-    perplexity: float
+    perplexity: float | None
     kl: float
     kl_error: float | None
     top1: float
@@ -52,12 +53,14 @@ class Baseline:
     """
 
     def __init__(self, model: Transformer, batches: Sequence[Batch], *, progress: bool | None = None) -> None:
-        if not isinstance(model.spec.head, specs.LanguageHead):
-            raise InputError("This model has no language head, so it has no perplexity; evaluate one that has.")
+        head = model.spec.head
+        if not (isinstance(head, specs.LanguageHead) or (isinstance(head, specs.Classifier) and head.pooling is None)):
+            raise InputError("This model's head predicts nothing for each position; evaluate one whose head does.")
         if not batches:
             raise InputError("There are no batches to evaluate on.")
-        self.batches, self._progress, self._vocabulary = batches, progress, model.spec.vocabulary
-        self._head, self._embedding = model.head, model.embedding
+        self.batches, self._progress, self._spec = batches, progress, model.spec
+        self._head = model.head
+        self._tables = (model.embedding,) if isinstance(head, specs.LanguageHead) else ()
         self._states: list[np.ndarray] = []
         sums = []
         for batch in progress_bar(batches, "Float model", progress):
@@ -67,11 +70,11 @@ class Baseline:
         self.fidelity = _means(sums)
 
     def compare(self, model: Transformer) -> Fidelity:
-        if model.spec.vocabulary != self._vocabulary or not isinstance(model.spec.head, specs.LanguageHead):
+        if model.spec.vocabulary != self._spec.vocabulary or type(model.spec.head) is not type(self._spec.head):
             raise InputError("The two models have different vocabularies or heads; compare versions of one model.")
         sums = []
         for batch, state in zip(progress_bar(self.batches, "Comparing", self._progress), self._states, strict=True):
-            expected = _apply_head(self._head, self._embedding, state)
+            expected = _apply_head(self._head, state, *self._tables)
             sums.append(jax.device_get(_row_sums(expected, run(model, batch).logits, batch.compared, batch.targets)))
         return _means(sums)
 
@@ -87,8 +90,8 @@ def progress_bar(items: Iterable[Any], title: str, progress: bool | None) -> Ite
 
 
 @jax.jit
-def _apply_head(head: Any, embedding: Any, state: jax.Array) -> jax.Array:
-    return head(state, embedding)
+def _apply_head(head: Any, state: jax.Array, *tables: Any) -> jax.Array:
+    return head(state, *tables)
 
 
 @jax.jit
@@ -114,7 +117,7 @@ def _means(sums: Sequence[_Sums]) -> Fidelity:
         kl = rows.kl.sum() / positions
         spread = np.square(rows.kl - kl * rows.positions).sum()
         return Fidelity(
-            perplexity=float(np.exp(rows.surprise.sum() / rows.targets.sum())),
+            perplexity=float(np.exp(rows.surprise.sum() / rows.targets.sum())) if rows.targets.any() else None,
             kl=float(kl),
             kl_error=float(np.sqrt(spread * count / (count - 1)) / positions) if count > 1 else None,
             top1=float(rows.agreed.sum() / positions),

@@ -12,9 +12,9 @@ from jquant.evaluation.report import Report, Result
 
 _Measure = Callable[[Result], float | None]
 
-_DIVERGENCE = "KL divergence from float (nats per token)"
+_DIVERGENCE = "KL divergence from float (nats)"
 _LOSSES: dict[str, _Measure] = {
-    _DIVERGENCE: lambda result: result.fidelity.kl if result.fidelity else None,
+    _DIVERGENCE: lambda result: result.fidelity.kl,
     "Word error rate (%)": lambda result: result.scores.get("wer"),
     "BLEU (higher is better)": lambda result: result.scores.get("bleu"),
 }

@@ -15,14 +15,13 @@ class Result:
     """One version of the model.
 
     Attributes:
-        fidelity: None for a model with no language head.
         scores: "wer" in percent for speech; "bleu" for translation.
     """
 
     name: str
     weight_bytes: int
     load_seconds: float
-    fidelity: Fidelity | None
+    fidelity: Fidelity
     scores: Mapping[str, float]
     speed: Speed | None
     layers: tuple[LayerError, ...] = ()
@@ -70,9 +69,9 @@ def _divergence(fidelity: Fidelity) -> str:
 _COLUMNS: dict[str, Callable[[Result], str]] = {
     "Scheme": lambda result: result.name,
     "MB": lambda result: f"{result.weight_bytes / 1e6:.1f}",
-    "Perplexity": lambda result: f"{result.fidelity.perplexity:.2f}" if result.fidelity else "",
-    "KL": lambda result: _divergence(result.fidelity) if result.fidelity else "",
-    "Top-1 %": lambda result: f"{100 * result.fidelity.top1:.1f}" if result.fidelity else "",
+    "Perplexity": lambda result: _number(result.fidelity.perplexity, ".2f"),
+    "KL": lambda result: _divergence(result.fidelity),
+    "Top-1 %": lambda result: f"{100 * result.fidelity.top1:.1f}",
     "WER %": lambda result: _number(result.scores.get("wer"), ".2f"),
     "BLEU": lambda result: _number(result.scores.get("bleu"), ".2f"),
     "Score tok/s": lambda result: f"{result.speed.scoring:,.0f}" if result.speed else "",

@@ -10,6 +10,7 @@ from jquant.errors import InputError
 from jquant.evaluation import batches
 from jquant.evaluation.batches import Batch
 from jquant.models import Transformer
+from jquant.pipelines import pipeline
 
 _DEFAULT_LENGTH = 512
 # A masked language model is trained with about this many tokens to each hidden one.
@@ -45,9 +46,10 @@ class Text:
             raise InputError("This is a speech model; evaluate it on audio files and their transcripts.")
         if not isinstance(spec.head, specs.LanguageHead):
             raise InputError("This model has no language head, so it has no perplexity; evaluate one that has.")
-        tokenizer = batches.tokenizer_of(model)
-        limits = [stack.max_length for stack in (spec.encoder, spec.decoder) if stack and stack.max_length]
-        length = min([_DEFAULT_LENGTH, *limits]) if self.length is None else self.length
+        if spec.encoder is not None and getattr(spec.encoder.frontend, "vocabulary", None) is not None:
+            raise InputError("This model reads one vocabulary and writes another; evaluate it on translations.")
+        tokenizer = pipeline(model).tokenizer
+        length, limits = default_length(spec) if self.length is None else self.length, position_limits(spec)
         if limits and length > min(limits):
             raise InputError(f"A window of {length} tokens is past the model's limit; use a length of {min(limits)}.")
         before, after = batches.special_tokens(tokenizer)
@@ -57,7 +59,8 @@ class Text:
         if spec.encoder is not None and spec.decoder is not None:
             half = rows.shape[1] // 2
             sources = batches.text_sources([[*before, *row[:half], *after] for row in rows])
-            return batches.answers(sources, batches.decoder_prefix(model), [[*before, *row[half:]] for row in rows])
+            prompts = [batches.decoder_prefix(model) + before] * len(rows)
+            return batches.answers(sources, prompts, rows[:, half:].tolist())
         windows = np.array([[*before, *row, *after] for row in rows])
         if spec.encoder is None:
             return batches.continuations(windows)
@@ -77,3 +80,12 @@ class Text:
                 f"The text has {len(ids)} tokens, too few for a window of {length}; use more text or a smaller length."
             )
         return np.reshape(ids[: len(ids) // size * size], (-1, size))[: self.windows]
+
+
+def position_limits(spec: specs.ModelSpec) -> list[int]:
+    """The sizes of the model's position tables."""
+    return [stack.max_length for stack in (spec.encoder, spec.decoder) if stack and stack.max_length]
+
+
+def default_length(spec: specs.ModelSpec) -> int:
+    return min([_DEFAULT_LENGTH, *position_limits(spec)])

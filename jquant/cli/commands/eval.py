@@ -1,6 +1,7 @@
+import dataclasses
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -18,8 +19,14 @@ def eval(
             help="A scheme, 'none', or a quantized model's folder, to compare with the float model. Repeat it.",
         ),
     ] = None,
+    calibration: Annotated[Path | None, typer.Option(help="Text or JSON Lines to calibrate every scheme on.")] = None,
+    references: Annotated[Path | None, typer.Option(help="A translation or a transcript on each line.")] = None,
     windows: Annotated[int | None, typer.Option(min=0, help="Of a text: how many; 0 is all. By default 16.")] = None,
     length: Annotated[int | None, typer.Option(help="Tokens in each window. By default 512.")] = None,
+    language: Annotated[str | None, typer.Option(help="Of speech: the spoken one. By default, detected.")] = None,
+    source_language: Annotated[str | None, typer.Option(help="Of a translation: the model's code, such as en.")] = None,
+    target_language: Annotated[str | None, typer.Option(help="Of a translation: the model's code, such as de.")] = None,
+    prompt: Annotated[str | None, typer.Option(help="Asks for a translation, with {} for the sentence.")] = None,
     layers: Annotated[bool, typer.Option("--layers", help="Also print each layer's error.")] = False,
     speed: Annotated[bool, typer.Option(help="Time each model.")] = True,
     plot: Annotated[Path | None, typer.Option(help="Draw loss against size and speed: a .png, .svg or .pdf.")] = None,
@@ -32,20 +39,26 @@ def eval(
     """Measure the size, loss and speed of schemes against the float model."""
     from jquant import evaluation
     from jquant.errors import InputError
-    from jquant.evaluation.files import read_text
     from jquant.evaluation.plotting import check_destination
 
     if plot is not None:
         if not quantize:
             raise InputError("--plot compares schemes with the float model; name at least one with --quantize.")
         check_destination(plot)
-    data = evaluation.Text(
-        text="".join(map(read_text, files)), windows=16 if windows is None else windows or None, length=length
-    )
+    options = {
+        "windows": windows,
+        "length": length,
+        "language": language,
+        "source_language": source_language,
+        "target_language": target_language,
+        "prompt": prompt,
+    }
+    data = _data(files, references, {name: value for name, value in options.items() if value is not None})
     report = evaluation.evaluate(
         model,
         data,
         quantize or (),
+        calibration=calibration,
         layers=layers,
         speed=speed,
         batch_size=batch_size,
@@ -56,3 +69,26 @@ def eval(
     print(json.dumps(report.as_dict()) if as_json else report.table(), flush=True)
     if plot is not None:
         evaluation.plot(report, plot)
+
+
+def _data(paths: list[Path], references: Path | None, options: dict[str, Any]) -> Any:
+    """Speech if the files are audio, or else a translation if there are references, or else a text."""
+    from jquant import evaluation
+    from jquant.errors import InputError
+    from jquant.evaluation import files
+
+    kind: Any
+    content: dict[str, Any]
+    if any(map(files.is_audio, paths)):
+        recordings, transcripts = files.read_recordings(paths, references)
+        kind, subject, content = evaluation.Speech, "audio", {"recordings": recordings, "transcripts": transcripts}
+    elif len(paths) > 1:
+        raise InputError("Give one text file, or any number of audio files. Each scheme needs its own --quantize.")
+    elif references is not None:
+        sources, translations = files.read_pairs(paths[0], references)
+        kind, subject, content = evaluation.Translation, "translation", {"sources": sources, "references": translations}
+    else:
+        kind, subject, content = evaluation.Text, "a text without --references", {"text": files.read_text(paths[0])}
+    if unused := sorted(options.keys() - {field.name for field in dataclasses.fields(kind)}):
+        raise InputError(f"--{unused[0].replace('_', '-')} does not apply to {subject}; leave it out.")
+    return kind(**content, **options | ({"windows": None} if options.get("windows") == 0 else {}))
