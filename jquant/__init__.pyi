@@ -2,6 +2,7 @@ from . import converters as converters
 from . import errors as errors
 from . import evaluation as evaluation
 from . import nn as nn
+from . import quantization as quantization
 from . import specs as specs
 from .cache import Cache as Cache
 from .errors import JQuantError as JQuantError

@@ -6,6 +6,7 @@ import glob
 import json
 import os
 import posixpath
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar, overload
@@ -148,9 +149,7 @@ class Files:
             yield
         except Exception as error:
             # The client passes on the errors of HTTP, of Xet and of the disk. Those about headers quote the token.
-            reason = " ".join(str(error).split())
-            for secret in filter(None, (self.token, huggingface_hub.get_token())):
-                reason = reason.replace(secret.strip(), "<token>") if isinstance(secret, str) else reason
+            reason = re.sub(r"Bearer [^'\"]*", "<token>", " ".join(str(error).split()))
             raise ModelNotFoundError(
                 f"{self.source!r} is no folder, and neither the Hub nor its cache gave its {name}. Check the name and "
                 f"the revision, the connection, and for a private or gated model the token. ({reason:.200})"

@@ -59,7 +59,7 @@ def commit(folder: Path, ours: Collection[str]) -> None:
     """Puts the staged files in place of those in `ours`."""
     staging = folder / _STAGING
     names = _files_in(staging / "partial")
-    check_room(folder, names, ours)
+    check_room(folder, {*names, *ours}, ours)
     (staging / _OBSOLETE).write_text(json.dumps(sorted(set(ours) - set(names))))
     for path in (*(staging / "partial").rglob("*"), staging / _OBSOLETE, staging / "partial"):
         _sync(path)

@@ -16,12 +16,11 @@ from jquant.errors import CheckpointError, UnsupportedModelError
 from jquant.loading.opening import Opened
 from jquant.models import Transformer
 from jquant.nn.dense import ExpertDense, Matrix
-from jquant.nn.layer import Layer
-from jquant.nn.weights import from_parts, parts_of
+from jquant.nn.layer import Layer, layers
+from jquant.nn.weights import HostWeight, from_parts, parts_of
 from jquant.nn.wiring import direct_producers
-from jquant.quantization.rounding import quantize_array
-from jquant.quantization.schemes import Recipe, Scheme
-from jquant_kernels import Activations, BackendName
+from jquant.quantization import Recipe, Scheme, prepared, probe, quantize_array
+from jquant_kernels import BackendName
 
 # Changes some rows of a layer before they are quantized.
 Adjustment: TypeAlias = Callable[[Linear], Linear]
@@ -43,37 +42,56 @@ def checked_rules(targets: Mapping[str, Layer], opened: Opened) -> dict[str, Rul
     return rules
 
 
+def source_modules(rules: Mapping[str, Rule]) -> dict[str, list[str]]:
+    return {path: list(source_names(rule)) for path, rule in rules.items()}
+
+
 def converted_layers(
-    targets: Mapping[str, Layer],
-    opened: Opened,
-    scheme: Scheme,
-    *,
-    adjustments: Mapping[str, Adjustment] | None = None,
-    progress: bool | None = None,
+    model: Transformer, opened: Opened, scheme: Scheme, adjustments: Mapping[str, Adjustment], progress: bool | None
 ) -> Iterator[ReadyLayer]:
-    """Each target's weights in the portable layout. Every target is filled and every source is used, or this fails."""
-    scheme.check_rules(targets.items())
+    """Each layer's weights in the portable layout. Every layer is filled and every source is used, or this fails."""
+    targets = dict(layers(model))
     rules = checked_rules(targets, opened)
+    recipes = scheme.recipes(model, source_modules(rules))
     producers = direct_producers(opened.spec) if opened.keeps_rounded_inputs else {}
+
+    def read(path: str, recipe: Recipe | None = None, importance: np.ndarray | None = None) -> Linear:
+        return _convert_layer(targets[path], rules[path], opened, adjustments.get(path), recipe, importance)
+
+    def unquantized(path: str) -> tuple[HostWeight, np.ndarray | None]:
+        linear = read(path)
+        return linear.weight, linear.bias
+
+    def ready(path: str) -> ReadyLayer:
+        layer, recipe = targets[path], recipes.get(path)
+        linear = read(path, recipe, importances.get(path))
+        if recipe is not None:
+            assert isinstance(layer, Matrix)
+            weight = prepared(layer, recipe, linear.weight)
+            return ReadyLayer(path, dataclasses.replace(linear, weight=weight), layer.activations)
+        if (producer := producers.get(path, "")) in targets:
+            linear = _reading_rounded(linear, read(producer))
+        # A head's errors go straight into the logits, so kernels do not round its input on their own.
+        return ReadyLayer(path, linear, opened.activations.get(path, "float" if layer.role == "head" else "auto"))
+
     sizes = {path: math.prod(layer.weight_shape) for path, layer in targets.items()}
     disable = None if progress is None else not progress
-    with tqdm(total=sum(sizes.values()), unit=" weights", unit_scale=True, leave=False, disable=disable) as bar:
+    with tqdm(None, "Loading", sum(sizes.values()), False, unit=" weights", unit_scale=True, disable=disable) as bar:
+        importances = probe(model, recipes, unquantized)
         # The largest come first, while little else is in memory.
         for path in sorted(targets, key=lambda path: -sizes[path]):
-            layer, recipe = targets[path], scheme.recipe(path, targets[path])
-            linear = convert_layer(layer, rules[path], opened, recipe, (adjustments or {}).get(path))
-            if (producer := producers.get(path, "")) in targets:
-                linear = _reading_rounded(linear, convert_layer(targets[producer], rules[producer], opened))
-            # A head's errors go straight into the logits, so kernels do not round its input on their own.
-            default: Activations = "float" if layer.role == "head" else "auto"
-            yield ReadyLayer(path, linear, recipe.activations if recipe else opened.activations.get(path, default))
-            del linear
+            yield ready(path)
             bar.update(sizes[path])
     opened.source.check_all_used(opened.ignored)
 
 
-def convert_layer(
-    layer: Layer, rule: Rule, opened: Opened, recipe: Recipe | None = None, adjust: Adjustment | None = None
+def _convert_layer(
+    layer: Layer,
+    rule: Rule,
+    opened: Opened,
+    adjust: Adjustment | None,
+    recipe: Recipe | None,
+    importance: np.ndarray | None,
 ) -> Linear:
     shape = layer.weight_shape
     is_split = isinstance(layer, ExpertDense) and opened.rules is not None
@@ -82,18 +100,17 @@ def convert_layer(
     # Where the rule has a part for each fused projection, a misshapen one can be named.
     sections = layer.sections if isinstance(layer, Matrix) and isinstance(rule, Fused) else ()
     per_part = isinstance(rule, Fused) and len(sections) == len(rule.parts)
-    # Groups along the output axis cross from one part to the next.
-    by_part = recipe is not None and recipe.format.group_axis == "input"
+    by_part = recipe is not None and recipe.is_by_row
     parts = []
     for index, part in enumerate(evaluate(rule, opened.source.for_inputs(shape[-1]))):
         rows = sections[index : index + 1] if per_part else part.shape[:1] if isinstance(rule, Fused) else shape[:1]
         part = _checked(part, (*rows, *shape[1:]), layer)
         part = part if adjust is None else adjust(part)
-        parts.append(_quantized(part, recipe) if by_part else part)
+        parts.append(_quantized(part, recipe, importance) if by_part else part)
     linear = _checked(concatenate(parts), shape, layer)
     if is_split:
         linear = split_experts(linear, layer.weight_shape[0])
-    return linear if by_part else _quantized(linear, recipe)
+    return linear if by_part else _quantized(linear, recipe, importance)
 
 
 def _checked(linear: Linear, shape: tuple[int, ...], layer: Layer) -> Linear:
@@ -115,10 +132,11 @@ def _checked(linear: Linear, shape: tuple[int, ...], layer: Layer) -> Linear:
     return linear
 
 
-def _quantized(linear: Linear, recipe: Recipe | None) -> Linear:
+def _quantized(linear: Linear, recipe: Recipe | None, importance: np.ndarray | None) -> Linear:
     if recipe is None:
         return linear
-    return dataclasses.replace(linear, weight=quantize_array(linear.floats, recipe, name=linear.name))
+    weight = quantize_array(linear.floats, recipe, name=linear.name, importance=importance)
+    return dataclasses.replace(linear, weight=weight)
 
 
 def _reading_rounded(linear: Linear, producer: Linear) -> Linear:

@@ -76,6 +76,12 @@ def open_source(
     return _open_foreign(read_config(files), _origin(files), files, None, needs_floats)
 
 
+def origin_files(origin: Origin, token: str | bool | None) -> Files | None:
+    if origin.source is None:
+        return None
+    return Files.locate(origin.source, revision=origin.revision, subfolder=origin.subfolder, token=token)
+
+
 def _origin(files: Files) -> Origin:
     return Origin(source=files.source, revision=files.revision, subfolder=files.subfolder)
 

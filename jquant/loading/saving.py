@@ -10,20 +10,19 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jquant.checkpoints.files import Files
 from jquant.checkpoints.linear import Linear
 from jquant.checkpoints.saved.companions import companion_files
 from jquant.checkpoints.saved.writer import SHARD_BYTES, ReadyLayer, write_folder
 from jquant.checkpoints.staging import SaveError
 from jquant.errors import ModelNotFoundError
 from jquant.loading.conversion import abstract_model, converted_layers
-from jquant.loading.load import float_dtype
-from jquant.loading.opening import Location, ModelSource, open_source
+from jquant.loading.load import checked_scheme, float_dtype, load
+from jquant.loading.opening import Location, ModelSource, open_source, origin_files
 from jquant.loading.smoothing import smoothing
 from jquant.models import Origin, Transformer
 from jquant.nn.dense import Matrix
 from jquant.nn.layer import layers
-from jquant.quantization.schemes import Scheme, resolve_scheme
+from jquant.quantization import SchemeLike
 
 
 def save(
@@ -44,7 +43,6 @@ def save(
     """
     if not isinstance(model, Transformer):
         raise SaveError(f"jquant.save takes a model from jquant.load, not a {type(model).__name__}.")
-    found = dict(layers(model))
     expected = Transformer(model.spec, dtype=model.dtype, backend=model.backend)
     if changed := _variable_paths(model) ^ _variable_paths(expected):
         raise SaveError(f"The model differs from its spec at {min(changed)}, which would be lost; merge or undo that.")
@@ -55,12 +53,14 @@ def save(
         raise SaveError(
             f"The model's tokenizer files cannot be reached; pass files_from=FOLDER, or False to do without. {error}"
         ) from error
-    ready = (
-        ReadyLayer(path, Linear(path, *layer.export()), layer.activations if isinstance(layer, Matrix) else "auto")
-        for path, layer in found.items()
-    )
     write_folder(
-        _target(folder), model.spec, model.origin, ready, companions, overwrite=overwrite, shard_bytes=shard_bytes
+        _target(folder),
+        model.spec,
+        model.origin,
+        _exported(model),
+        companions,
+        overwrite=overwrite,
+        shard_bytes=shard_bytes,
     )
 
 
@@ -68,7 +68,8 @@ def convert(
     source: ModelSource,
     folder: Location,
     *,
-    quantize: str | Scheme | None = None,
+    quantize: SchemeLike | None = None,
+    calibration: Any = None,
     dtype: DTypeLike | None = None,
     activation_scales: Location | None = None,
     copy_files: Sequence[str] = (),
@@ -83,26 +84,37 @@ def convert(
     """Does what `load` and `save` do, holding only one layer and one shard at a time. Gives the files it wrote.
 
     Args:
+        calibration: as for `load`. This alone needs the whole float model in memory.
         dtype: that in which to store the matrices that stay float. By default, the checkpoint's.
         activation_scales: a SmoothQuant file of each layer's input ranges, to smooth the model with first.
         copy_files: more of the source's files to carry along.
     """
-    scheme, stored = resolve_scheme(quantize), None if dtype is None else float_dtype(dtype)
+    scheme, stored = checked_scheme(quantize, calibration), None if dtype is None else float_dtype(dtype)
     needs_floats = quantize is not None or activation_scales is not None
-    opened = open_source(
-        source, config=config, needs_floats=needs_floats, revision=revision, subfolder=subfolder, token=token
-    )
+    where: dict[str, Any] = {"config": config, "revision": revision, "subfolder": subfolder, "token": token}
+    opened = open_source(source, needs_floats=needs_floats, **where)
     companions = _companions(opened.origin, token, [copy_files] if isinstance(copy_files, str) else copy_files)
-    targets = dict(layers(abstract_model(opened, np.dtype(np.float32), "reference")))
 
     def ready() -> Iterator[ReadyLayer]:
-        adjustments = None if activation_scales is None else smoothing(Path(activation_scales), targets, opened)
-        for layer in converted_layers(targets, opened, scheme, adjustments=adjustments, progress=progress):
+        if calibration is None:
+            model = abstract_model(opened, np.dtype(np.float32), "reference")
+            found = converted_layers(model, opened, scheme, smoothing(activation_scales, model, opened), progress)
+        else:
+            data = {"calibration": calibration, "activation_scales": activation_scales}
+            found = _exported(load(source, quantize=scheme, progress=progress, **data, **where))
+        for layer in found:
             yield layer if stored is None else dataclasses.replace(layer, linear=_cast(layer.linear, stored))
 
     return write_folder(
         _target(folder), opened.spec, opened.origin, ready(), companions, overwrite=overwrite, shard_bytes=shard_bytes
     )
+
+
+def _exported(model: Transformer) -> Iterator[ReadyLayer]:
+    for path, layer in layers(model):
+        yield ReadyLayer(
+            path, Linear(path, *layer.export()), layer.activations if isinstance(layer, Matrix) else "auto"
+        )
 
 
 def _target(folder: Location) -> Path:
@@ -116,12 +128,11 @@ def _variable_paths(model: Transformer) -> set[str]:
 
 
 def _companions(origin: Origin, token: str | bool | None, extra: Sequence[str]) -> dict[str, Path]:
-    if origin.source is None:
-        if extra:
-            raise SaveError(f"The model has no folder or repository to copy {extra[0]} from.")
-        return {}
-    files = Files.locate(origin.source, revision=origin.revision, subfolder=origin.subfolder, token=token)
-    return companion_files(files, extra)
+    if (files := origin_files(origin, token)) is not None:
+        return companion_files(files, extra)
+    if extra:
+        raise SaveError(f"The model has no folder or repository to copy {extra[0]} from.")
+    return {}
 
 
 def _cast(linear: Linear, dtype: np.dtype) -> Linear:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +14,17 @@ from jquant.converters import FAMILIES
 from jquant.converters.rules import Rule, evaluate, source_names
 from jquant.errors import CheckpointError, SchemeError
 from jquant.loading.conversion import Adjustment, checked_rules
-from jquant.loading.opening import Opened
-from jquant.nn.layer import Layer
+from jquant.loading.opening import Location, Opened
+from jquant.models import Transformer
+from jquant.nn.layer import layers
 from jquant.nn.wiring import norm_readers, smoothing_factors
 
 
-def smoothing(scales_file: Path, targets: Mapping[str, Layer], opened: Opened) -> dict[str, Adjustment]:
+def smoothing(file: Location | None, model: Transformer, opened: Opened) -> dict[str, Adjustment]:
     """The change to each layer. The file maps the checkpoint's layer names to the largest magnitude of each input."""
+    if file is None:
+        return {}
+    scales_file, targets = Path(file).expanduser(), dict(layers(model))
     if opened.rules is None or opened.origin.family is None:
         raise SchemeError("Activation scales name the layers of the original checkpoint; convert that one.")
     if not scales_file.is_file():

@@ -34,6 +34,8 @@ class Awq(Format, frozen=True):
         rows, columns = (width, height) if self.version == "gemm" else (height, width)
         size = columns if self.group_size == -1 else self.group_size
         groups = ceiling(columns, size)
+        if groups > 1 and columns % size:
+            layer.contradicts(f"its {columns} inputs do not form groups of {size}")
         if self.version == "gemm":
             stream = transposed_nibbles(nibbles(words, interleaved=True))
             zero = nibbles(layer.read("qzeros", "int32", (groups, rows // 8)), interleaved=True).T

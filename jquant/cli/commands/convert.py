@@ -12,6 +12,7 @@ def convert(
     model: Model,
     folder: Annotated[Path, typer.Argument(help="Where to write the converted model.")],
     quantize: Quantize = None,
+    calibration: Annotated[Path | None, typer.Option(help="Text or JSON Lines to calibrate the scheme on.")] = None,
     dtype: Annotated[
         str | None, typer.Option(help="Of the matrices that stay float: float32, bfloat16 or float16.")
     ] = None,
@@ -31,6 +32,7 @@ def convert(
         model,
         folder,
         quantize=quantize,
+        calibration=calibration,
         dtype=dtype,
         activation_scales=activation_scales,
         copy_files=copy_files or (),
