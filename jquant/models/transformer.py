@@ -25,6 +25,8 @@ from jquant.nn.dense import Embed
 from jquant.nn.layer import Role
 from jquant_kernels import BackendName, KeyValues
 
+_CACHE_DTYPES = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "int8")))
+
 
 class Transformer(nnx.Module):
     """An encoder, a decoder or both, and a head. Its weights are placeholders until a loader assigns them.
@@ -78,6 +80,11 @@ class Transformer(nnx.Module):
         for_decoder = (decoder_input_ids, decoder_inputs_embeds, decoder_attention_mask, encoder_outputs)
         if not has_both and any(value is not None for value in for_decoder):
             raise InputError("Only encoder-decoder models take encoder_outputs and the arguments named decoder_*.")
+        if not isinstance(cache, Cache | None):
+            raise InputError("past_key_values must come from `model.init_cache` or from the model's last call.")
+        if not isinstance(logits_to_keep, int) or logits_to_keep < 0:
+            raise InputError(f"logits_to_keep is {logits_to_keep!r}; pass a count of positions, or 0 for all.")
+        _check_encoded(encoder_outputs)
         if cache is not None and spec.decoder is None:
             raise InputError("An encoder takes no past_key_values.")
         first = None
@@ -147,9 +154,12 @@ class Transformer(nnx.Module):
             raise InputError("Pass encoder_outputs, from `model.encode`, for encoder-decoder models and no others.")
         if batch_size < 1 or capacity < 1:
             raise InputError(f"A cache needs a positive batch size and capacity, not {batch_size} and {capacity}.")
+        _check_encoded(encoder_outputs)
         if dtype is None:
             quantized = any(a.qkv.is_quantized for a in self.decoder.bodies(SelfAttention))
             dtype = jnp.float16 if quantized and self.dtype == jnp.float32 else self.dtype
+        if dtype not in _CACHE_DTYPES:
+            raise InputError(f"A cache's dtype is one of {', '.join(map(str, _CACHE_DTYPES))}, not {dtype!r}.")
         return _init_cache(self.anonymous(), encoder_outputs, batch_size, capacity, np.dtype(dtype))
 
     def check_inputs(
@@ -222,6 +232,11 @@ class Transformer(nnx.Module):
             case specs.Classifier(pooling=specs.LastOccurrence(token_id=token_id)):
                 if inputs.ids is None or not (is_traced(inputs.ids) or (inputs.ids == token_id).any(1).all()):
                     raise InputError(f"This classifier reads the end token: every row of ids must hold {token_id}.")
+
+
+def _check_encoded(encoded: object) -> None:
+    if not isinstance(encoded, Output | None):
+        raise InputError(f"encoder_outputs is a {type(encoded).__name__}; pass the result of `model.encode`.")
 
 
 def _check_same_batch(source: StackInputs | Output | None, target: StackInputs) -> None:

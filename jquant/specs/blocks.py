@@ -41,6 +41,12 @@ class SelfAttention(Spec):
     head_norm: Norm | None = None
     clip: float | None = None
 
+    def __post_init__(self) -> None:
+        if self.num_heads % self.num_kv_heads:
+            raise ValueError(f"{self.num_heads} query heads cannot share {self.num_kv_heads} key heads evenly")
+        if self.window is not None and (self.window < 1 or not self.causal):
+            raise ValueError(f"a window must be positive and its attention causal, but it is {self.window}")
+
 
 class CrossAttention(Spec):
     """Attention over the encoder's output, which has `memory_width` features."""
@@ -73,6 +79,10 @@ class Experts(Spec):
     hidden: int
     activation: Activation
     renormalize: bool
+
+    def __post_init__(self) -> None:
+        if not 0 < self.top_k <= self.count:
+            raise ValueError(f"a token cannot pick {self.top_k} of {self.count} experts")
 
 
 class GatedConvolution(Spec):

@@ -1,10 +1,15 @@
 """Runs one batch through jquant, and each of its rows alone through transformers."""
 
 import functools
+import json
+import re
 
+import jax
 import numpy as np
 import torch
+from flax import nnx
 
+import jquant
 from tests import tiny
 from tests.families.cases import FAMILIES
 
@@ -100,3 +105,35 @@ def assert_close(actual, desired):
 
 def relative_error(actual, desired):
     return np.linalg.norm(actual - desired) / np.linalg.norm(desired)
+
+
+def assert_matches(folder, model):
+    """The checkpoint in `folder` gives the logits of the reference `model`."""
+    inputs = batch(model.config)
+    assert_close(real(jquant.load(folder)(**inputs)), expected(model, inputs))
+
+
+def assert_same_model(folder, other):
+    first, second = jquant.load(folder), jquant.load(other)
+    assert first.spec == second.spec
+    jax.tree.map(np.testing.assert_array_equal, nnx.state(first), nnx.state(second))
+
+
+def rewritten(folder, *, without=(), tensors=None, **config):
+    """Like `tiny.edited`, and without some keys of the config."""
+    copy = tiny.edited(folder, tensors=tensors, **config)
+    content = json.loads((copy / "config.json").read_text())
+    (copy / "config.json").write_text(json.dumps({key: content[key] for key in content if key not in without}))
+    return copy
+
+
+def renaming(*pairs):
+    """For `tensors=`: applies each pattern and its replacement to the names. Each pattern must match."""
+
+    def rename(tensors):
+        for pattern, replacement in pairs:
+            names = [name for name in tensors if re.search(pattern, name)]
+            assert names, pattern
+            tensors.update({re.sub(pattern, replacement, name): tensors.pop(name) for name in names})
+
+    return rename

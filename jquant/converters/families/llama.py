@@ -31,13 +31,12 @@ def attention(config: Any, rope_parameters: Mapping[str, Any] | None = None) -> 
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     rope = rope_parameters or config.rope_parameters
     bias = getattr(config, "attention_bias", False)
-    return specs.SelfAttention(
-        num_heads=config.num_attention_heads,
-        num_kv_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
-        head_dim=head_dim,
+    return settings.attention(
+        head_dim * config.num_attention_heads,
+        config.num_attention_heads,
         causal=True,
-        qkv_bias=bias,
-        output_bias=bias,
+        bias=bias,
+        num_kv_heads=getattr(config, "num_key_value_heads", None) or config.num_attention_heads,
         position=rotary(rope, int(head_dim * rope.get("partial_rotary_factor", 1)), config.max_position_embeddings),
     )
 

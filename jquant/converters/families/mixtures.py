@@ -8,13 +8,10 @@ from jquant.converters.families import llama, qwen
 from jquant.converters.registry import Checkpoint, Conversion, register
 from jquant.converters.rules import Rules, fuse, stacked_experts, within
 from jquant.converters.settings import activation
-from jquant.errors import CheckpointError
 
 
 def _experts(config: Any, hidden: int, *, renormalize: bool) -> specs.Experts:
     count, top_k = config.num_experts, config.num_experts_per_tok
-    if not 0 < top_k <= count:
-        raise CheckpointError(f"config.json sets num_experts_per_tok to {top_k}, but there are {count} experts.")
     return specs.Experts(
         count=count, top_k=top_k, hidden=hidden, activation=activation(config.hidden_act), renormalize=renormalize
     )

@@ -36,9 +36,11 @@ def _read_config(config: dict[str, Any]) -> Any:
     if "n_embd" in config:
         require(config, embd_layer="default")
         wiring = config.get("architecture") or {}
-        require(wiring, block_cls="parallel", norm=None)
-        require(wiring.get("mlp"), mlp_cls=("mlp", "fused_mlp"))
-        require(wiring, mixer=({}, {"mixer_cls": "mha"}))
+        for block in wiring if isinstance(wiring, list) else [wiring]:
+            require(block, block_cls=("parallel", "legacy"), norm=None)
+            require(block.get("mlp"), mlp_cls=("mlp", "fused_mlp"), act_fn=None)
+            require(block.get("mixer"), mixer_cls="mha", causal=True, n_head=None, rotary_dim=None)
+            require(block.get("mixer"), softmax_scale=None, rotary_emb_scale_base=None)
         head_dim, multiple = config["n_embd"] // config["n_head"], config.get("pad_vocab_size_multiple", 64)
         config = renamed(config, _OLD_KEYS) | {
             "model_type": "phi",
@@ -82,4 +84,6 @@ def mixformer_sequential(checkpoint: Checkpoint) -> Conversion:
     """One list holds the embedding, the blocks and the head."""
     last = f"layers.{checkpoint.config.num_hidden_layers + 1}"
     names = {"table": "layers.0.wte", "layers": "layers", "output": f"{last}.linear"}
-    return _convert(checkpoint, f"{last}.ln", first_layer=1, block_rules=_OLD_BLOCK, **names)
+    earliest = {"feed_forward.up": "mlp.fc_in", "feed_forward.down": "mlp.fc_out"}
+    rules = _OLD_BLOCK | earliest if "layers.1.mlp.fc_in" in checkpoint.tensors else _OLD_BLOCK
+    return _convert(checkpoint, f"{last}.ln", first_layer=1, block_rules=rules, **names)
