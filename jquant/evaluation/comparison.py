@@ -14,21 +14,20 @@ import jquant_kernels
 from jquant.checkpoints.configs import read_config
 from jquant.checkpoints.files import Files
 from jquant.errors import InputError, SchemeError
-from jquant.evaluation.batches import Batch, hears_speech
+from jquant.evaluation.batches import Batch
 from jquant.evaluation.fidelity import Baseline, Fidelity
+from jquant.evaluation.files import read_text
 from jquant.evaluation.layers import layer_errors
 from jquant.evaluation.report import Report, Result
 from jquant.evaluation.speed import measure_speed
-from jquant.evaluation.text import default_length
-from jquant.loading import load
+from jquant.loading.load import checked_scheme, load
 from jquant.models import Transformer
 from jquant.nn.layer import layers as named_layers
 from jquant.nn.layer import weight_bytes
-from jquant.pipelines import pipeline
-from jquant.quantization import Scheme, resolve_scheme
+from jquant.quantization import SchemeLike
 
 # A scheme or its name, "none" for no quantization, or the folder or Hub name of a quantized checkpoint.
-Version: TypeAlias = str | os.PathLike[str] | Scheme
+Version: TypeAlias = str | os.PathLike[str] | SchemeLike
 
 _UNQUANTIZED = "none"
 
@@ -61,7 +60,7 @@ def evaluate(
         data: a `Text`, `Translation` or `Speech`.
         schemes: short names, "none", or folders and Hub names of quantized checkpoints; or a dict from labels to
             those and to `Scheme` objects.
-        calibration: what `jquant.load` takes for each scheme, or the path of a text or JSON Lines file.
+        calibration: given to `jquant.load` with each scheme.
         layers: whether to measure each layer's error, which keeps the float model in memory throughout.
         dtype: that of the schemes' arithmetic.
     """
@@ -71,9 +70,11 @@ def evaluate(
     if layers and not versions:
         raise InputError("Layer errors are those of a scheme against the float model; name a scheme.")
     # Before any long work, so that a mistyped name fails at once.
-    arguments = {name: _arguments(version, source, revision) for name, version in versions.items()}
+    arguments = {name: _arguments(version, source, revision, calibration) for name, version in versions.items()}
     if calibration is not None and not any("quantize" in given for given in arguments.values()):
         raise InputError("There is calibration data, but no scheme to calibrate; name one.")
+    if isinstance(calibration, str | os.PathLike):
+        read_text(calibration)
     resolved = jquant_kernels.resolve_backend(backend)
     # Accelerator kernels multiply in 16 bits, and plain XLA is asked for all 32.
     exact = "reference" if versions and resolved != "cpu" else resolved
@@ -83,8 +84,6 @@ def evaluate(
     is_quantized = any(layer.is_quantized for _, layer in named_layers(reference))
     if is_quantized and versions:
         raise InputError(f"{source} is already quantized. Name the float model, and give this one as a scheme.")
-    if isinstance(calibration, str | os.PathLike):
-        calibration = _read_calibration(calibration, reference)
     batches = data.batch(reference).split(batch_size)
     baseline = Baseline(reference, batches, progress=progress)
 
@@ -107,8 +106,6 @@ def evaluate(
     for name, given in arguments.items():
         # Modules refer to each other, so only the collector frees the last model's weights.
         gc.collect()
-        if calibration is not None and "quantize" in given:
-            given["calibration"] = calibration
         model, seconds = timed_load(**given, backend=backend, dtype=dtype)
         results.append(measure(name, model, seconds, baseline.compare(model)))
         del model
@@ -123,7 +120,7 @@ def _labelled(schemes: Sequence[str | os.PathLike[str]] | Mapping[str, Version])
     return {os.fspath(scheme): scheme for scheme in schemes}
 
 
-def _arguments(version: Version, source: Any, revision: str | None) -> dict[str, Any]:
+def _arguments(version: Version, source: Any, revision: str | None, calibration: Any) -> dict[str, Any]:
     """What `load` needs for a version. A scheme's name wins over a folder of that name, which `./name` selects."""
     if version == _UNQUANTIZED:
         return {"source": source, "revision": revision}
@@ -131,23 +128,12 @@ def _arguments(version: Version, source: Any, revision: str | None) -> dict[str,
         read_config(Files.locate(version))
         return {"source": version}
     try:
-        resolve_scheme(version)
+        checked_scheme(version, calibration)
     except SchemeError:
         if isinstance(version, str) and version and Path(version).is_dir():
             return {"source": version}
         raise
-    return {"source": source, "revision": revision, "quantize": version}
-
-
-def _read_calibration(path: str | os.PathLike[str], model: Transformer) -> Any:
-    from jquant.quantization import read_calibration
-
-    if hears_speech(model):
-        raise InputError("A speech model cannot be calibrated on text; pass batches of its inputs, in Python.")
-    tokenizer = pipeline(model).tokenizer
-    return read_calibration(
-        path, lambda text: tokenizer(text, verbose=False)["input_ids"], length=default_length(model.spec)
-    )
+    return {"source": source, "revision": revision, "quantize": version, "calibration": calibration}
 
 
 def _timed_load(source: Any, **options: Any) -> tuple[Transformer, float]:

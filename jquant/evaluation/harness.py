@@ -153,7 +153,7 @@ class HarnessModel(_models.TemplateLM):  # type: ignore[misc, name-defined]
         configured = self.model.origin.generation_config.get("eos_token_id", [])
         ends = sorted({*np.ravel(configured).tolist(), self.eot_token_id} - {None})
         # The harness makes its runs repeatable by seeding NumPy's global generator.
-        options = {"eos_token_id": ends, "seed": np.random.randint(2**31)} | options
+        options = {"eos_token_id": ends, "seed": np.random.randint(2**31), **options}
         tokens, texts = np.zeros((len(ids), 0), np.int32), [""] * len(ids)
         for chunk in stream(self.model, ids, mask, **options):
             tokens = np.concatenate([tokens, chunk], axis=1)

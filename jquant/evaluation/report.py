@@ -82,7 +82,7 @@ _COLUMNS: dict[str, Callable[[Result], str]] = {
 
 def _markdown(columns: Mapping[str, Sequence[str]]) -> str:
     """The first column is aligned left and the others right."""
-    filled = []
+    filled: list[list[str]] = []
     for title, cells in columns.items():
         width = max(map(len, (title, *cells)))
         align, rule = (str.rjust, "-" * (width - 1) + ":") if filled else (str.ljust, "-" * width)

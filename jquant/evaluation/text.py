@@ -49,7 +49,8 @@ class Text:
         if spec.encoder is not None and getattr(spec.encoder.frontend, "vocabulary", None) is not None:
             raise InputError("This model reads one vocabulary and writes another; evaluate it on translations.")
         tokenizer = pipeline(model).tokenizer
-        length, limits = default_length(spec) if self.length is None else self.length, position_limits(spec)
+        limits = position_limits(spec)
+        length = min([_DEFAULT_LENGTH, *limits]) if self.length is None else self.length
         if limits and length > min(limits):
             raise InputError(f"A window of {length} tokens is past the model's limit; use a length of {min(limits)}.")
         before, after = batches.special_tokens(tokenizer)
@@ -85,7 +86,3 @@ class Text:
 def position_limits(spec: specs.ModelSpec) -> list[int]:
     """The sizes of the model's position tables."""
     return [stack.max_length for stack in (spec.encoder, spec.decoder) if stack and stack.max_length]
-
-
-def default_length(spec: specs.ModelSpec) -> int:
-    return min([_DEFAULT_LENGTH, *position_limits(spec)])

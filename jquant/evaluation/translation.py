@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,12 +56,12 @@ class Translation:
         if model.encoder is None:
             # A decoder goes on writing after the translation.
             texts = [text.strip().partition("\n")[0] for text in texts]
-        return {"bleu": metric.corpus_score(texts, [list(self.references)]).score}
+        return {"bleu": metric.corpus_score(_composed(texts), [_composed(self.references)]).score}
 
     def batch(self, model: Transformer) -> Batch:
         translate = self._pipeline(model)
         tokenizer, prompts = translate.tokenizer, self._prompts()[:_FORCED_SENTENCES]
-        references = self.references[:_FORCED_SENTENCES]
+        references = _composed(self.references[:_FORCED_SENTENCES])
         if model.encoder is None:
             space = "" if tokenizer.chat_template else " "
             targets = [tokenizer(space + text, add_special_tokens=False)["input_ids"] for text in references]
@@ -76,7 +77,7 @@ class Translation:
         forced = [token for token in (start, options.get("forced_bos_token_id")) if token is not None]
         # Tokenizers with language tokens cannot encode a target until they are told its language.
         side = "text" if direction.source_token is not None else "text_target"
-        rows = tokenizer(**{side: list(references)}, add_special_tokens=False)["input_ids"]
+        rows = tokenizer(**{side: references}, add_special_tokens=False)["input_ids"]
         return batches.answers(
             batches.text_sources([direction.tokenize(tokenizer, prompt) for prompt in prompts]),
             [forced or batches.decoder_prefix(model)] * len(rows),
@@ -84,7 +85,7 @@ class Translation:
         )
 
     def _prompts(self) -> list[str]:
-        return [self.prompt.replace("{}", source) for source in self.sources]
+        return [self.prompt.replace("{}", source) for source in _composed(self.sources)]
 
     def _pipeline(self, model: Transformer) -> Any:
         if model.decoder is None or batches.hears_speech(model):
@@ -94,6 +95,11 @@ class Translation:
             raise InputError("This model takes no languages; ask for the translation with a prompt that holds {}.")
         # Without a prompt, only the pipeline can tell the model to translate.
         return pipeline(model, "translation" if has_languages or self.prompt == "{}" else None)
+
+
+def _composed(texts: Sequence[str]) -> list[str]:
+    """A letter and its accent as one character, or else equal words would not match."""
+    return [unicodedata.normalize("NFC", text) for text in texts]
 
 
 def _bleu(language: str) -> Any:

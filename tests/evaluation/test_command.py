@@ -5,12 +5,13 @@ import sys
 import weakref
 
 import jax
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import jquant
 from jquant.cli import app as cli
-from jquant.evaluation import Text, comparison, evaluate, plotting
+from jquant.evaluation import Baseline, Text, comparison, evaluate, plotting
 from tests.evaluation import models
 
 TEXT = models.words(80)
@@ -80,6 +81,15 @@ def test_saved_folder_scores_as_its_scheme_does():
         evaluate("saved", Text(text=TEXT, length=16), ["int4"])
 
 
+@pytest.mark.slow
+def test_calibration_reaches_the_scheme():
+    _, found = results("text.txt", *SMALL, "--no-speed", "-q", "int4", "--calibration", "text.txt")
+    model, ids = jquant.load(models.llama()[1]), [models.llama()[2](TEXT).input_ids]
+    baseline = Baseline(model, Text(text=TEXT, length=16).batch(model).split(2))
+    expected = baseline.compare(jquant.quantize(model, "int4", calibration=np.array(ids)))
+    assert found["fidelity"]["kl"] == pytest.approx(expected.kl)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -91,6 +101,8 @@ def test_saved_folder_scores_as_its_scheme_does():
         ("text.txt --length 16 -q ./absent", "absent"),
         ("text.txt --layers", "name a scheme"),
         ("text.txt --calibration text.txt", "no scheme to calibrate"),
+        ("text.txt -q int4 --calibration absent.jsonl", "absent.jsonl cannot be read"),
+        ("text.txt -q int2", "calibrat"),
         ("text.txt --plot loss.png", "name at least one"),
         ("text.txt -q int8 --plot loss", "end it in .png"),
         ("text.txt -q int8 --plot absent/loss.png", "does not exist"),

@@ -30,6 +30,16 @@ def test_a_decoder_is_scored_on_the_reference_alone():
     assert batch.inputs["input_ids"].tolist() == [[1, 4, 5, 6]] and batch.targets.tolist() == [[-1, -1, 6, 7]]
 
 
+def test_bleu_does_not_depend_on_how_accents_are_encoded(monkeypatch):
+    def translate(prompts, **options):
+        return ["Ich m\xf6chte eine Tasse Tee."]
+
+    translate.tokenizer = None
+    monkeypatch.setattr(Translation, "_pipeline", lambda *_: translate)
+    data = Translation(sources=["I would like a cup of tea."], references=["Ich mo\u0308chte\xa0eine Tasse Tee."])
+    assert data.scores(jquant.load(models.t5()[1]))["bleu"] == pytest.approx(100)
+
+
 @pytest.mark.slow
 def test_bleu_is_that_of_transformers_translations():
     reference, folder, tokenizer = models.t5()
