@@ -103,7 +103,7 @@ def test_a_caller_overrides_and_switches_off_the_checkpoints_settings():
     assert result.sequences[:, 13:].tolist() == plain("learned")
 
 
-@pytest.mark.parametrize("kind", ["learned", "rotary", *map(slow, ("alibi", "windowed"))])
+@pytest.mark.parametrize("kind", ["rotary", *map(slow, ("learned", "alibi", "windowed"))])
 @pytest.mark.parametrize("pad", [0, 2, tiny.VOCABULARY + 5])
 def test_padded_rows_equal_solo_runs(kind, pad):
     """Whatever id the padding has, and on whichever side, no option counts it as a token."""

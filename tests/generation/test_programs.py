@@ -101,7 +101,9 @@ def test_the_cache_is_donated_and_never_copied(kind, num_beams, monkeypatch):
     assert all(len(buffer) == len(IDS) for buffer in jax.tree.leaves(cache.memory))
 
 
-@pytest.mark.parametrize("options", [{"num_beams": 3}, {"do_sample": True, "top_k": 1}, {"do_sample": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"num_beams": 3}, slow({"do_sample": True, "top_k": 1}), {"do_sample": True}], ids=str
+)
 def test_the_vocabulary_is_never_sorted(options, monkeypatch):
     decode, calls = steps.decode, watch(monkeypatch, "decode")
     jquant.generate(model("learned"), **PROMPTS, **options, max_new_tokens=1)
@@ -142,6 +144,7 @@ def test_generate_under_jit(kind, num_beams):
     np.testing.assert_allclose(result.logprobs, np.pad(expected.logprobs, missing), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_sampling_under_jit_with_constant_inputs():
     def sample(seed):
         return jquant.generate(model("learned"), IDS, MASK, do_sample=True, seed=seed, eos_token_id=[]).sequences

@@ -5,7 +5,7 @@ import scipy.stats
 import torch
 
 import jquant
-from tests.generation.models import PROMPTS, ROWS, inputs, model, plain, reference, twin
+from tests.generation.models import PROMPTS, ROWS, inputs, model, plain, reference, slow, twin
 
 _DRAWS = 4000
 
@@ -58,13 +58,15 @@ def test_steps_draw_independently():
 
 
 @pytest.mark.parametrize(
-    "options", [{"temperature": 0}, {"temperature": 1e-45}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1}], ids=str
+    "options",
+    [{"temperature": 0}, {"temperature": 1e-45}, slow({"top_k": 1}), slow({"top_p": 0}), slow({"min_p": 1})],
+    ids=str,
 )
 def test_the_narrowest_settings_are_greedy(options):
     assert sampled(**options)[:, 13:].tolist() == plain("learned")
 
 
-@pytest.mark.parametrize("kind", ["learned", "bart"])
+@pytest.mark.parametrize("kind", [slow("learned"), "bart"])
 def test_samples_of_one_prompt_are_adjacent(kind):
     options = inputs(kind) | {"do_sample": True, "num_return_sequences": 2, "max_new_tokens": 12, "seed": 0}
     narrow = jquant.generate(model(kind), **options, temperature=1e-6).sequences
@@ -72,6 +74,7 @@ def test_samples_of_one_prompt_are_adjacent(kind):
     assert len(np.unique(jquant.generate(model(kind), **options).sequences, axis=0)) == 6
 
 
+@pytest.mark.slow
 def test_logprobs_come_before_temperature():
     options = {"do_sample": True, "temperature": 0.5, "top_k": 5, "seed": 0, "eos_token_id": [], "max_new_tokens": 6}
     result = jquant.generate(model("learned"), ROWS[1][None], **options, output_logprobs=True)
