@@ -88,7 +88,7 @@ class Target:
         return warpgroups < max(_usable_cores(), len(jax.devices("cpu")))
 
     def launch(self, body: Callable[..., None], name: str, **arguments: Any) -> Callable[..., Any]:
-        return plgpu.kernel(
+        kernel = plgpu.kernel(
             body,
             kernel_name=name,
             # Lane semantics leave every layout to the kernel, and so give the same code on each version of JAX.
@@ -98,6 +98,13 @@ class Target:
             interpret=plgpu.InterpretGPUParams(detect_races=True) if self.interpret else None,
             **arguments,
         )
+
+        def call(*inputs: jax.Array) -> Any:
+            # Indices in a kernel have 32 bits, whatever the program has chosen for its own numbers.
+            with jax.enable_x64(False):
+                return kernel(*inputs)
+
+        return call
 
 
 def load(ref: Ref, layout: Any, *, optimized: bool = False) -> jax.Array:

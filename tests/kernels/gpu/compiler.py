@@ -10,7 +10,6 @@ import functools
 import importlib
 import os
 import re
-import subprocess
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -20,7 +19,7 @@ from jax.experimental import topologies
 
 from jquant_kernels.gpu import CHIPS
 
-_INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]+\*/\s+(?:@!?U?P\w+\s+)?(\S.*?)\s*;")
+_INSTRUCTION = re.compile(r".*/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?(\S.*)")
 _TENSOR_CORE = re.compile(r"[HIQ]G?MMA\b")
 _architectures = set()
 
@@ -103,9 +102,12 @@ def compile_for(architecture, function, *operands):
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), operands)
     with tempfile.TemporaryDirectory() as folder, targeting(architecture):
         lowered = jax.jit(function).lower(*shapes)
-        with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
+        # Mosaic GPU takes the first `ptxas` on the path, which should be the wheel's on every machine.
+        [wheels] = importlib.import_module("nvidia.cu13").__path__
+        path = os.pathsep.join((str(Path(wheels, "bin")), os.environ["PATH"]))
+        with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder, PATH=path):
             executable = lowered.compile()
-        return Program(executable=executable, kernels=[_read(path) for path in sorted(Path(folder).glob("*.ptx"))])
+        return Program(executable=executable, kernels=[_read(dump) for dump in sorted(Path(folder).glob("*.ptx"))])
 
 
 def targeting(architecture):
@@ -113,21 +115,8 @@ def targeting(architecture):
     return mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=CHIPS[architecture].capability)
 
 
-def _assemble(ptx):
-    """The SASS of a PTX module, and the assembler's report."""
-    tools = Path(next(iter(importlib.import_module("nvidia.cu13").__path__))) / "bin"
-    architecture = re.search(r"\.target\s+(\w+)", ptx)[1]
-    with tempfile.TemporaryDirectory() as folder:
-        source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        source.write_text(ptx)
-        run = functools.partial(subprocess.run, check=True, capture_output=True, text=True)
-        report = run([tools / "ptxas", "-v", "-arch", architecture, source, "-o", binary]).stderr
-        return run([tools / "nvdisasm", "-c", binary]).stdout, report
-
-
 def _read(path):
-    ptx = path.read_text()
-    sass, report = _assemble(ptx)
+    ptx, sass, report = (path.with_suffix(suffix).read_text() for suffix in (".ptx", ".sass_ctrl", ".ptxas"))
     host, _, rest = path.with_suffix(".mlir-passes.log").read_text().partition("gpu.launch_func")
     host, launch = host[host.rindex("func.func") :], rest[: rest.index("\n")]
     # The host code loads each buffer's pointer from an array, and passes them in the order of their first use.

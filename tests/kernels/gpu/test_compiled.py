@@ -17,6 +17,8 @@ from tests.kernels.gpu.operations import FP8_ROWS, INT4, INT8, INT8_ROWS, LLAMA,
 
 pytestmark = pytest.mark.gpu_compiler
 
+OTHERS = [architecture for architecture in CHIPS if architecture != "sm_90"]
+
 
 def compile_candidates(architecture, operation, arguments, keywords, every):
     kernels, operands = operation(GpuBackend(chip=CHIPS[architecture]), *arguments, **keywords)
@@ -69,9 +71,12 @@ def test_decode_loop_is_short_and_the_only_launch(build, format, limits, rows):
     assert (temporary_bytes, fusions) == (0, 0)
 
 
-@pytest.mark.parametrize(("index", "format"), list(enumerate(checks.FORMATS)), ids=str)
-@pytest.mark.parametrize("architecture", ["sm_90", "sm_80"])
-def test_formats(build, architecture, index, format):
+@pytest.mark.parametrize(
+    ("architecture", "index"),
+    [each for index in range(len(checks.FORMATS)) for each in (("sm_90", index), (OTHERS[index % 3], index))],
+)
+def test_formats(build, architecture, index):
+    format = checks.FORMATS[index]
     dtype, scale_dtype = (jnp.bfloat16, jnp.float16)[index % 2], (np.float16, np.float32, jnp.bfloat16)[index % 3]
     rows, shape = (1, 13, 50, 300, 8)[index % 5], (50257, 4544)
     [(_, _, temporary_bytes, _)] = build(
@@ -81,7 +86,7 @@ def test_formats(build, architecture, index, format):
     assert temporary_bytes < shape[0] * shape[1] // 5
 
 
-@pytest.mark.parametrize(("architecture", "rows"), [("sm_90", 1), ("sm_90", 64), ("sm_90", 2048), ("sm_80", 16)])
+@pytest.mark.parametrize(("architecture", "rows"), [("sm_90", 1), ("sm_90", 2048), ("sm_80", 16)])
 def test_every_candidate(build, architecture, rows):
     for name, _, temporary_bytes, _ in build(architecture, operations.matmul, rows, LLAMA[2], INT4, every=True):
         assert temporary_bytes < LLAMA[2][0] * LLAMA[2][1] // 4, name

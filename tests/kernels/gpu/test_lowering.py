@@ -59,12 +59,14 @@ def test_int8_sums_that_could_overflow_are_kept_in_float32():
     assert "w8a8" not in kernels[0].name
 
 
-def test_the_other_operations_lower():
-    assert_best_lowers(*operations.tiled_matmul(BACKEND, 4, (8, 576, 576), TABLE))
-    assert_best_lowers(*operations.lookup(BACKEND, (50257, 576), TABLE))
-    assert_best_lowers(*operations.lookup(BACKEND, (50257, 768), checks.FORMATS[9], jnp.float32))
-    assert_best_lowers(*operations.attention(BACKEND, 128, jnp.bfloat16))
-    assert_best_lowers(*operations.attention(BACKEND, 256, jnp.int8, count=2, window=100, soft_cap=30.0))
+@pytest.mark.parametrize("x64", [False, True])
+def test_the_other_operations_lower(x64):
+    with jax.enable_x64(x64):
+        assert_best_lowers(*operations.tiled_matmul(BACKEND, 4, (8, 576, 576), TABLE))
+        assert_best_lowers(*operations.lookup(BACKEND, (50257, 576), TABLE))
+        assert_best_lowers(*operations.lookup(BACKEND, (50257, 768), checks.FORMATS[9], jnp.float32))
+        assert_best_lowers(*operations.attention(BACKEND, 128, jnp.bfloat16))
+        assert_best_lowers(*operations.attention(BACKEND, 256, jnp.int8, count=2, window=100, soft_cap=30.0))
 
 
 def test_the_public_matmul_reaches_the_kernel_under_vmap_and_grad():
