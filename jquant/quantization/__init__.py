@@ -3,7 +3,7 @@
 from jquant.quantization import peers
 from jquant.quantization.apply import quantize, to
 from jquant.quantization.calibration import probe, read_calibration
-from jquant.quantization.install import install, prepared
+from jquant.quantization.install import prepared
 from jquant.quantization.recipes import Extremes, PowerOfTwo, Recipe, Search, Static
 from jquant.quantization.rounding import quantize_array
 from jquant.quantization.rules import AWQ, GPTQ, ByWidth, Scheme, SmoothQuant
@@ -22,7 +22,6 @@ __all__ = [
     "Search",
     "SmoothQuant",
     "Static",
-    "install",
     "peers",
     "prepared",
     "probe",

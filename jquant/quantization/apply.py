@@ -3,11 +3,13 @@
 import logging
 from typing import Any
 
+import numpy as np
 from flax import nnx
 
 import jquant_kernels
 from jquant.errors import SchemeError
 from jquant.models import Transformer
+from jquant.nn.inspection import verify_kernels
 from jquant.nn.layer import Layer, layers, weight_bytes
 from jquant.quantization.calibration import calibrate, probe
 from jquant.quantization.foreign import Model, adopted
@@ -58,6 +60,7 @@ def quantize(
     for path, first in ties.items():
         for name in (found[path].weight_name, "activations", "backend"):
             setattr(found[path], name, getattr(found[first], name))
+    _verify(model)
     after = weight_bytes(model)
     _log.info(
         "Quantized %d matrices: %d bytes before, %d after (%.0f%%).", len(recipes), before, after, 100 * after / before
@@ -74,14 +77,21 @@ def to(model: Model, *, backend: str) -> Model:
             module.assign(*module.export(), backend=name)
         elif isinstance(module, Transformer):
             module.backend = name
+    _verify(model)
     return model
+
+
+def _verify(model: nnx.Module) -> None:
+    # A foreign model's dtype is not known until it is called.
+    if isinstance(model, Transformer):
+        verify_kernels(model, model.dtype)
 
 
 def _round(model: nnx.Module, found: dict[str, Layer], recipes: dict[str, Recipe]) -> None:
     importance = probe(model, recipes, lambda path: found[path].export()) if isinstance(model, Transformer) else {}
     for path, recipe in recipes.items():
         layer = found[path]
-        weight = quantize_array(layer.export()[0], recipe, name=path, importance=importance.get(path))
+        weight = quantize_array(np.asarray(layer.export()[0]), recipe, name=path, importance=importance.get(path))
         install(layer, recipe, weight, backend=layer.backend)
 
 

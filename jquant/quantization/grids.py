@@ -35,7 +35,8 @@ def snap(x: jax.Array, scale: jax.Array, zero: jax.Array | None, recipe: Recipe)
     scale = scale.astype(jnp.float32)
     offset = 0.0 if zero is None else zero.astype(jnp.float32)
     shift, point = (offset, 0.0) if format.zero == "shift" else (0.0, offset)
-    steps = (x + shift) * reciprocal(scale)
+    # A true division settles ties as other tools do.
+    steps = jnp.where(scale == 0, 0, (x + shift) / scale)
     if recipe.table is not None:
         codes, levels = _by_interval(steps, recipe.table, range(len(recipe.table))), nearest_level(steps, recipe)
     elif format.kind == "int":

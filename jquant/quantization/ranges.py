@@ -21,7 +21,7 @@ def fit_ranges(groups: jax.Array, importance: jax.Array, low: jax.Array, high: j
     if recipe.is_searched:
         return (_search_with_zero if zero else _search)(groups, importance, low, high, recipe)
     if zero:
-        scale = (high - low) / top
+        scale = _divided(high - low, top)
         return scale, -low if zero == "shift" else jnp.rint(-low * reciprocal(scale))
     largest = jnp.maximum(high, -low)
     match recipe.ranges:
@@ -29,8 +29,13 @@ def fit_ranges(groups: jax.Array, importance: jax.Array, low: jax.Array, high: j
             _, exponent = jnp.frexp(largest / (top * 7 / 6))
             return jnp.where(largest > 0, jnp.ldexp(1.0, exponent), 0), None
         case Extremes(level=level) if level is not None:
-            return largest / level, None
-    return largest / top, None
+            return _divided(largest, level), None
+    return _divided(largest, top), None
+
+
+def _divided(x: jax.Array, divisor: float) -> jax.Array:
+    """XLA would multiply by a constant's reciprocal, and the last bit of a scale decides how ties are rounded."""
+    return x / (divisor + 0 * x)
 
 
 def _search(groups: jax.Array, importance: jax.Array, low: jax.Array, high: jax.Array, recipe: Recipe) -> Fit:
@@ -41,47 +46,48 @@ def _search(groups: jax.Array, importance: jax.Array, low: jax.Array, high: jax.
     landings = np.concatenate([lowest * np.linspace(*reach, 9), highest * np.linspace(*reach, 7)], dtype=np.float32)
     extreme = jnp.where(high > -low, high, low)
 
-    def terms(unit: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
-        levels = nearest_level(unit * landings[:, None], recipe)
-        return _error_terms(unit, levels, weight, landings[:, None])
+    units = groups * reciprocal(extreme)
 
-    error, step = _least_squares(*_summed(terms, groups * reciprocal(extreme), importance))
-    return _at_least(error, step + 1 / landings[:, None]) * extreme, None
+    def terms(unit: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
+        miss = unit - nearest_level(unit * landings[:, None], recipe) * (1 / landings[:, None])
+        return weight * miss * miss, weight * miss * unit
+
+    error, stretch = _refit(*_summed(terms, units, importance), (importance * units * units).sum(0))
+    return _at_least(error, stretch / landings[:, None]) * extreme, None
 
 
 def _search_with_zero(groups: jax.Array, importance: jax.Array, low: jax.Array, high: jax.Array, recipe: Recipe) -> Fit:
     """Clips either end of the range by up to three fifths of a step, and refits the scale, and a shift too."""
     top, span = limits(recipe)[1], high - low
-    below, above = np.meshgrid(*[np.float32([0, 0.2, 0.4, 0.6])] * 2)
+    below, above = np.meshgrid(*[np.array([0, 0.2, 0.4, 0.6], np.float32)] * 2)
     gain, offset = (top + below + above).reshape(-1, 1), -below.reshape(-1, 1)
     has_shift = recipe.format.zero == "shift"
-    point = 0 if has_shift else jnp.clip(jnp.rint(offset - low * reciprocal(span) * gain), 0, top)
-
-    def terms(unit: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
-        levels = nearest_level(unit * gain + (offset if has_shift else point), recipe) - point
-        return *_error_terms(unit, levels, weight, gain), weight * levels, weight * (unit - levels / gain)
+    point = jnp.zeros(()) if has_shift else jnp.clip(jnp.rint(offset - low * reciprocal(span) * gain), 0, top)
 
     units = (groups - low if has_shift else groups) * reciprocal(span)
-    miss, overlap, energy, level_sum, miss_sum = _summed(terms, units, importance)
-    if not has_shift:
-        error, step = _least_squares(miss, overlap, energy)
-        return _at_least(error, step + 1 / gain) * span, _at_least(error, point)
-    mean_level, mean_miss = level_sum / importance.sum(0), miss_sum / importance.sum(0)
-    centered = miss - miss_sum * mean_miss, overlap - level_sum * mean_miss, energy - level_sum * mean_level
-    error, step = _least_squares(*centered)
-    return _at_least(error, step + 1 / gain) * span, -low - _at_least(error, mean_miss - step * mean_level) * span
+    # A fitted shift takes up the mean of what is missed.
+    total = importance.sum(0)
+    mean = (importance * units).sum(0) / total if has_shift else 0
+
+    def terms(unit: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
+        miss = unit - (nearest_level(unit * gain + (offset if has_shift else point), recipe) - point) * (1 / gain)
+        return weight * miss * miss, weight * miss * (unit - mean), weight * miss
+
+    squares, overlap, misses = _summed(terms, units, importance)
+    mean_miss = misses / total if has_shift else 0
+    error, stretch = _refit(squares - misses * mean_miss, overlap, (importance * jnp.square(units - mean)).sum(0))
+    zero = -low - _at_least(error, mean - stretch * (mean - mean_miss)) * span if has_shift else _at_least(error, point)
+    return _at_least(error, stretch / gain) * span, zero
 
 
-def _error_terms(unit: jax.Array, levels: jax.Array, weight: jax.Array, gain: np.ndarray) -> tuple[jax.Array, ...]:
-    # Sums of what the first scale misses are small, so float32 can tell the tries apart even on a fine grid.
-    miss = unit - levels * (1 / gain)
-    return weight * miss * miss, weight * miss * levels, weight * levels * levels
+def _refit(squares: jax.Array, overlap: jax.Array, energy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The error that is left when the rounded weights are stretched to fit best, and the factor that does it.
 
-
-def _least_squares(miss: jax.Array, overlap: jax.Array, energy: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The error that is left after the best change of the scale, and that change."""
-    step = overlap * reciprocal(energy)
-    return miss - step * overlap, step
+    The arguments are sums of `miss * miss`, `miss * exact` and `exact * exact`. The first two are small, so float32
+    tells tries apart even on a fine grid.
+    """
+    change = (overlap - squares) * reciprocal(energy - 2 * overlap + squares)
+    return squares - change * (overlap - squares), 1 + change
 
 
 def _summed(

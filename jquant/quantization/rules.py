@@ -140,18 +140,15 @@ class Scheme:
                 found[path] = recipe
         return found
 
+    def recipe(self, path: str, layer: Layer) -> Recipe | None:  # TRANSITION
+        return None if layer.role is None else self._recipe(layer, [path])
+
     def _recipe(self, layer: Layer, names: Sequence[str]) -> Recipe | None:
         matches = (choice for pattern, choice in self.rules if _matches(pattern, names))
         choice = next(matches, getattr(self, str(layer.role)))
         while isinstance(choice, ByWidth):
             choice = choice.otherwise if layer.weight_shape[-1] % choice.multiple else choice.then
         return choice
-
-    def recipe(self, path: str, layer: Layer) -> Recipe | None:  # TRANSITION
-        return None if layer.role is None else self._recipe(layer, [path])
-
-    def check_rules(self, layers: object) -> None:  # TRANSITION
-        pass
 
 
 def _matches(pattern: str, names: Iterable[str]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from jquant.errors import SchemeError
 from jquant.quantization.peers import from_config
-from jquant.quantization.recipes import PowerOfTwo, Recipe
+from jquant.quantization.recipes import Extremes, PowerOfTwo, Recipe
 from jquant.quantization.rules import AWQ, ByWidth, Scheme, SmoothQuant
 from jquant_kernels import QFormat
 
@@ -26,7 +26,7 @@ _BELL = (-127, -97, -75, -58, -43, -31, -20, -10, 0, 10, 20, 31, 44, 59, 77, 104
 _NF4 = (-127, -88, -67, -50, -36, -23, -12, 0, 10, 20, 31, 43, 56, 71, 92, 127)
 _TWICE_E2M1 = (-12, -8, -6, -4, -3, -2, -1, 0, 0, 1, 2, 3, 4, 6, 8, 12)
 
-_INT8 = Recipe(format=QFormat(bits=8, group_size=32))
+_INT8 = Recipe(format=QFormat(bits=8, group_size=32), ranges=Extremes())
 _INT4 = Recipe(format=QFormat(bits=4, kind="table", group_size=32), table=_BELL)
 _INT3 = Recipe(format=QFormat(bits=3, group_size=32))
 _INT2 = Recipe(format=QFormat(bits=2, group_size=32, zero="shift"))
@@ -34,7 +34,7 @@ _W8A8 = Recipe(format=QFormat(bits=8), activations="int8")
 _FP8 = Recipe(format=QFormat(bits=8, kind="float8_e4m3fn"), scale_dtype="float32")
 
 # A head's errors go straight into the logits, and a few of its inputs can be a hundred times larger than the rest.
-_HEAD8 = dataclasses.replace(_INT8, activations="float")
+_HEAD8 = Recipe(format=_INT8.format, activations="float")
 _HEAD6 = Recipe(format=QFormat(bits=6, group_size=32), activations="float")
 # Just under what llama.cpp's Q4_0 spends on a head: 6.56 bits a weight at these widths, and 8.5 at others.
 _SMALL_HEAD = ByWidth(

@@ -36,7 +36,7 @@ def _calls(data: Any) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
     """The positional and named arguments of each batch."""
     if isinstance(data, str | bytes) or not isinstance(data, Iterable):
         raise InputError(f"The calibration data is a {type(data).__name__}. {_EXPECTED}")
-    batches = [data] if isinstance(data, Mapping) or hasattr(data, "shape") else list(data)
+    batches: list[Any] = [data] if isinstance(data, Mapping) or hasattr(data, "shape") else list(data)
     if batches and all(isinstance(row, list) and row and isinstance(row[0], int) for row in batches):
         batches = [[row] for row in batches] if len(set(map(len, batches))) > 1 else [batches]
     for batch in batches:

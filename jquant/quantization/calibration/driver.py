@@ -82,7 +82,7 @@ class _Walk:
 
     def round_plainly(self, path: str) -> None:
         layer, recipe = self.layers[path], self.recipes[path]
-        install(layer, recipe, quantize_array(layer.export()[0], recipe, name=path), backend=layer.backend)
+        install(layer, recipe, quantize_array(np.asarray(layer.export()[0]), recipe, name=path), backend=layer.backend)
 
     def smooth(self, step: Step, stream: Stream, exact: Stream) -> None:
         method, exact_layers = self.scheme.smoothing, dict(layers(exact.module))

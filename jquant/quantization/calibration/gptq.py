@@ -98,7 +98,9 @@ def _sweep(
         start, exact, scales, zeros, feedback = block
         within = lax.dynamic_slice_in_dim(feedback, start, _BLOCK, axis=1)
 
-        def round_column(targets: jax.Array, column: tuple[jax.Array, ...]) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+        def round_column(
+            targets: jax.Array, column: tuple[jax.Array, ...]
+        ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
             index, exact, scale, zero, passed_on = column
             codes, rounded = snap(targets[index], scale, zero, recipe)
             error = exact - rounded

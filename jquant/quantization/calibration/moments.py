@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -105,7 +105,8 @@ def _moments(
     is_real = x.any(1)
     found: dict[str, Any] = {"peak": jnp.abs(x).max(0), "squares": jnp.square(x).sum(0), "count": is_real.sum()}
     if wanted.output_peak:
-        y = layer(x, seen.experts) if isinstance(layer, ExpertDense) else layer._multiply(x)
+        # Not the layer's own call, which for a convolution would cut windows again.
+        y = layer._multiply(x) if seen.experts is None else cast(ExpertDense, layer)(x, seen.experts)
         found["output_peak"] = jnp.abs(y).max(0, where=is_real[:, None], initial=0).astype(jnp.float32)
     if wanted.gram and seen.experts is not None:
         chosen = (seen.experts == jnp.arange(layer.weight_shape[0])[:, None]) & is_real
@@ -115,11 +116,17 @@ def _moments(
         if exact is not None:
             found["drift"] = product((observe(run, exact_parts, exact)[1][path].rows - x).T, x)
         if exact is not None and wanted.residual_drift:
-            assert exact.hidden is not None and flow.hidden is not None
-            found["residual_drift"] = product(
-                without_padding(exact.hidden - flow.hidden, flow).reshape(len(x), -1).T, x
-            )
+            found["residual_drift"] = product(_residual_errors(flow, exact).T, x)
     return Moments(**found)
+
+
+def _residual_errors(flow: Flow, exact: Flow) -> jax.Array:
+    """`[M, N]`, less for tokens of a huge norm: norms divide their errors away, and fitting them harms the rest."""
+    assert exact.hidden is not None and flow.hidden is not None
+    sizes = jnp.square(without_padding(exact.hidden, flow)).sum(-1, keepdims=True)
+    typical = jnp.nanmedian(jnp.where(sizes > 0, sizes, jnp.nan))
+    shares = jnp.where(sizes > 0, jnp.minimum(1, 2 * typical / sizes), 0)
+    return lax.collapse(without_padding(exact.hidden - flow.hidden, flow) * shares, 0, 2)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

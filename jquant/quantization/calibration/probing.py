@@ -37,7 +37,7 @@ def probe(model: Transformer, recipes: Mapping[str, Recipe], read: Read) -> dict
         return {}
     twin = Transformer(spec, dtype=jnp.float32, backend=jquant_kernels.resolve_backend("auto"))
     (flow,) = flows(twin, _made_up_tokens(spec, stacks))
-    importance = {}
+    importance: dict[str, np.ndarray] = {}
     for step in steps(twin):
         empty = [(path, layer) for path, layer in layers(step.module) if layer.backend == "auto"]
         for path, layer in empty:
@@ -52,7 +52,8 @@ def probe(model: Transformer, recipes: Mapping[str, Recipe], read: Read) -> dict
 
 def _made_up_tokens(spec: specs.ModelSpec, stacks: list[specs.StackSpec]) -> np.ndarray:
     """Ids by Zipf's law, since most vocabularies list their frequent tokens first."""
-    size = min(table.size for stack in stacks if (table := getattr(stack.frontend, "vocabulary") or spec.vocabulary))
+    own = (stack.frontend.vocabulary for stack in stacks if isinstance(stack.frontend, specs.Tokens))
+    size = min(table.size for table in (spec.vocabulary, *own) if table is not None)
     count = min(_TOKENS, *(stack.max_length or _TOKENS for stack in stacks))
     # The golden ratio spreads the draws evenly, and gives the same ones with any NumPy.
     draws = np.arange(1, count + 1) * (5**0.5 - 1) / 2 % 1
