@@ -11,6 +11,28 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jquant_kernels.qarray import TABLE_SIZE, QArray, QFormat
 
+# One of each sort that every backend has kernels for.
+FORMATS = [
+    QFormat(bits=8),
+    QFormat(bits=8, group_size=32),
+    QFormat(bits=8, group_size=64, zero="point"),
+    QFormat(bits=6, group_size=32),
+    QFormat(bits=5, group_size=64, zero="shift"),
+    QFormat(bits=4),
+    QFormat(bits=4, group_size=32),
+    QFormat(bits=4, group_size=128),
+    QFormat(bits=4, group_size=128, zero="point"),
+    QFormat(bits=4, group_size=96, zero="shift"),
+    QFormat(bits=3, group_size=32, zero="point"),
+    QFormat(bits=2, group_size=32, zero="point"),
+    QFormat(bits=2, group_size=128, zero="shift"),
+    QFormat(bits=4, kind="table", group_size=32),
+    QFormat(bits=4, kind="table", group_size=64),
+    QFormat(bits=8, kind="float8_e4m3fn"),
+    QFormat(bits=8, kind="float8_e4m3fn", group_size=128),
+    QFormat(bits=8, kind="float8_e5m2"),
+]
+
 # A block of a large random matrix has this many rows: whole units of every layout, and no power of two.
 OUTPUT_PERIOD = 384
 _EXPERT_PERIOD = 3

@@ -15,6 +15,8 @@ from jquant_kernels.samples import repeated
 ROTATED_BYTES = 256 << 20
 _SAMPLES = 5
 _SAMPLE_SECONDS = 0.01
+# Calls this long scatter little, so fewer are timed.
+_STEADY_SECONDS = 0.1
 
 
 def seconds(function: Callable[[], Any]) -> float:
@@ -28,13 +30,20 @@ def seconds(function: Callable[[], Any]) -> float:
         return (time.perf_counter() - start) / calls
 
     sample(1)
-    calls = 1 + int(_SAMPLE_SECONDS / sample(1))
-    return statistics.median(sample(calls) for _ in range(_SAMPLES))
+    first = sample(1)
+    if first > _STEADY_SECONDS:
+        return statistics.median([first, sample(1), sample(1)])
+    return statistics.median(sample(1 + int(_SAMPLE_SECONDS / first)) for _ in range(_SAMPLES))
 
 
 def copies_needed(size: int) -> int:
     """How many copies of `size` bytes to rotate through. Each is unrolled into the program, which bounds them."""
     return min(-(-ROTATED_BYTES // size), 4 if jax.default_backend() == "cpu" else 64)
+
+
+def passes() -> int:
+    """How often a timed program goes through its copies. Launching one costs as much as dozens of GPU kernels."""
+    return 1 if jax.default_backend() == "cpu" else 16
 
 
 def copies_of(weights: Any) -> list[Any]:
@@ -47,8 +56,6 @@ class Rotation:
 
     def __init__(self, function: Callable[[Any, Any], Any], inputs: Any, copies: Sequence[Any]) -> None:
         once = jax.jit(function)
-        # Launching a program costs as much as dozens of decode kernels, but next to nothing beside a CPU's.
-        passes = 1 if jax.default_backend() == "cpu" else 16
 
         def loop(inputs: Any, copies: Sequence[Any]) -> Any:
             def one_pass(_: jax.Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -57,9 +64,9 @@ class Rotation:
                 return inputs, [once(*lax.optimization_barrier((inputs, weights))) for weights in copies]
 
             blank = jax.tree.map(jnp.zeros_like, [jax.eval_shape(once, inputs, copies[0])] * len(copies))
-            return lax.fori_loop(0, passes, one_pass, (inputs, blank))[1]
+            return lax.fori_loop(0, passes(), one_pass, (inputs, blank))[1]
 
-        self._arguments, self._calls = jax.device_put((inputs, list(copies))), passes * len(copies)
+        self._arguments, self._calls = jax.device_put((inputs, list(copies))), passes() * len(copies)
         self._program = jax.jit(loop).lower(*self._arguments).compile()
 
     def seconds(self) -> float:

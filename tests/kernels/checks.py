@@ -9,29 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jquant_kernels import AttentionOptions, KeyValues, QFormat, reference
+from jquant_kernels import AttentionOptions, KeyValues, reference
+from jquant_kernels.samples import FORMATS as FORMATS
 from jquant_kernels.samples import random_weight, relative_error
-
-FORMATS = [
-    QFormat(bits=8),
-    QFormat(bits=8, group_size=32),
-    QFormat(bits=8, group_size=64, zero="point"),
-    QFormat(bits=6, group_size=32),
-    QFormat(bits=5, group_size=64, zero="shift"),
-    QFormat(bits=4),
-    QFormat(bits=4, group_size=32),
-    QFormat(bits=4, group_size=128),
-    QFormat(bits=4, group_size=128, zero="point"),
-    QFormat(bits=4, group_size=96, zero="shift"),
-    QFormat(bits=3, group_size=32, zero="point"),
-    QFormat(bits=2, group_size=32, zero="point"),
-    QFormat(bits=2, group_size=128, zero="shift"),
-    QFormat(bits=4, kind="table", group_size=32),
-    QFormat(bits=4, kind="table", group_size=64),
-    QFormat(bits=8, kind="float8_e4m3fn"),
-    QFormat(bits=8, kind="float8_e4m3fn", group_size=128),
-    QFormat(bits=8, kind="float8_e5m2"),
-]
 
 # Relative L2 error: a few roundings in the dtype. Rounding activations to int8 adds about 0.006.
 TOLERANCE = {"float32": 2e-6, "float16": 1e-3, "bfloat16": 6e-3}

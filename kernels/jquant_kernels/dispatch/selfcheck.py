@@ -6,6 +6,7 @@ compared, yet the reference only computes the sample, and the one large allocati
 
 import concurrent.futures
 import functools
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -36,7 +37,7 @@ class Trial:
     def __init__(self, call: Call) -> None:
         self.call = call.abstract()
         self._samples = self.call.samples()
-        self._expected = list(map(jax.jit(self.call.definition), self._samples))
+        self._expected = list(itertools.starmap(jax.jit(self.call.definition), self._samples))
         self._result = jax.eval_shape(self.call.fallback, *self.call.operands)
 
     def operands(self, index: int = 0) -> tuple[Any, ...]:

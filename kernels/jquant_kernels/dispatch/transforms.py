@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jquant_kernels.qarray import QArray
+
 Operation = Callable[..., Any]
 
 
@@ -46,13 +48,29 @@ def differentiated_as(operation: Operation, equivalent: Operation) -> Operation:
     wrapped = jax.custom_vjp(operation)
 
     def backward(operands: tuple[Any, ...], cotangent: jax.Array) -> tuple[Any, ...]:
-        # Without the barrier XLA may dequantize every layer early and hold them all.
-        operands, cotangent = lax.optimization_barrier((operands, cotangent))
-        return jax.vjp(equivalent, *operands)[1](cotangent)
+        delayed = (_not_before(cotangent, part) if isinstance(part, QArray) else part for part in operands)
+        return jax.vjp(equivalent, *delayed)[1](cotangent)
 
     wrapped.defvjp(lambda *operands: (wrapped(*operands), operands), backward)
     # Cast outside the rule, so that JAX sums the gradient of an operand that all shards share.
     return lambda *operands: wrapped(*_varying(operands, operands))
+
+
+def _not_before(signal: jax.Array, weight: QArray) -> QArray:
+    """Without this XLA dequantizes every layer early and holds them all. On CPU it drops an optimization barrier."""
+    never = _never(lax.stop_gradient(signal))
+    return jax.tree.map(lambda leaf: jnp.where(never, jnp.zeros((), leaf.dtype), leaf), weight)
+
+
+@jax.custom_batching.custom_vmap
+def _never(signal: jax.Array) -> jax.Array:
+    """False, which a compiler cannot tell before it has `signal`."""
+    first = signal.ravel()[0]
+    return jnp.isnan(first) & (first > 0)
+
+
+# One answer for a whole batch, or each of its members would get its own copy of the weights.
+_never.def_vmap(lambda size, is_batched, signal: (_never(signal), False))
 
 
 def varying_like_operands(kernel: Operation) -> Operation:

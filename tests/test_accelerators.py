@@ -1,0 +1,165 @@
+"""Whole quantized models for a GPU or TPU that is not there. They are built from specs, so no PyTorch is needed."""
+
+import contextlib
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jquant
+import jquant_kernels as kernels
+from benchmarks.accelerator.weights import Llama, random_model
+from jquant import specs
+from jquant.nn.dense import Matrix
+from jquant.nn.layer import layers
+from jquant.quantization import resolve_scheme
+from jquant_kernels.dispatch import calls, selection
+from jquant_kernels.samples import random_weight
+from tests.kernels.gpu import compiler
+from tests.kernels.tpu.lowering import CHIPS, assert_lowers_within_vmem
+
+PROMPT, CAPACITY = 128, 256
+
+
+def gpt2():
+    norm = specs.LayerNorm(epsilon=1e-5)
+    attention = specs.SelfAttention(
+        num_heads=12, num_kv_heads=12, head_dim=64, causal=True, qkv_bias=True, output_bias=True
+    )
+    feed_forward = specs.FeedForward(hidden=3072, activation="gelu_tanh", gated=False, bias=True)
+    return specs.ModelSpec(
+        vocabulary=specs.Vocabulary(size=50257, width=768),
+        decoder=specs.StackSpec(
+            width=768,
+            frontend=specs.Tokens(positions=specs.LearnedPositions(size=1024)),
+            blocks=(specs.pre_norm(norm, attention=attention, feed_forward=feed_forward),) * 2,
+            final_norm=norm,
+        ),
+        head=specs.LanguageHead(tied=True),
+    )
+
+
+# Two blocks each of SmolLM2-135M and GPT-2.
+SPECS = {
+    "llama": Llama(width=576, hidden=1536, num_heads=9, num_kv_heads=3, num_layers=2, vocabulary=49152).spec,
+    "gpt2": gpt2(),
+}
+MODELS = [(family, scheme) for family in SPECS for scheme in ("int8", "int4")]
+
+
+@functools.cache
+def abstract_model(family, scheme, backend):
+    return jax.eval_shape(lambda: random_model(SPECS[family], resolve_scheme(scheme), backend))
+
+
+def ids(count):
+    return jax.ShapeDtypeStruct((1, count), jnp.int32)
+
+
+def step(model, cache, ids):
+    output = model(ids, past_key_values=cache, logits_to_keep=1)
+    return output.logits, output.past_key_values
+
+
+def generate(model, ids):
+    return jquant.generate(model, ids, max_new_tokens=CAPACITY - PROMPT).sequences
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+@pytest.mark.parametrize("backend", ["gpu", "tpu"])
+def test_the_shipped_schemes_get_pallas_kernels(backend, scheme):
+    model = abstract_model("llama", scheme, backend)
+    found = [call for call in selection.calls_of(generate, model, ids(PROMPT)) if not isinstance(call, calls.Append)]
+    assert {type(call) for call in found} == {calls.Matmul, calls.Lookup, calls.Attention}
+    # Older versions of JAX cannot interpret Mosaic GPU.
+    for interpret in {False, backend == "tpu" or jax.__version_info__ >= (0, 11)}:
+        with kernels.interpreted() if interpret else contextlib.nullcontext():
+            in_xla = [call for call in found if selection.choose(call).kernel.name == selection.XLA]
+        assert [(type(call), call.operands[0].shape[1]) for call in in_xla] == [(calls.Attention, PROMPT)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "scheme"), MODELS)
+@pytest.mark.parametrize("chip", CHIPS)
+def test_generation_lowers_within_vmem(chip, family, scheme):
+    model = abstract_model(family, scheme, "tpu")
+    lowered = assert_lowers_within_vmem(chip, generate, model, ids(PROMPT))
+    names = [kernel.name for kernel in lowered]
+    assert sum(name.startswith("jquant_matmul") for name in names) >= 7, names
+    assert {"jquant_lookup", "jquant_attention"} < set(names)
+
+
+def smallest_matrix(model):
+    return min(math.prod(layer.weight_shape) for _, layer in layers(model) if isinstance(layer, Matrix))
+
+
+def largest_result(executable):
+    """The most weights that any array which the program writes could hold, as numbers or as packed 4-bit codes."""
+    results = re.findall(r" = (.*?) (?:fusion|copy|custom-call)\(", executable.as_text().partition("\nENTRY")[2])
+    arrays = re.findall(r"(\w+)\[([\d,]+)\]", " ".join(results))
+    return max(math.prod(map(int, shape.split(","))) * {"u8": 2, "u32": 8}.get(dtype, 1) for dtype, shape in arrays)
+
+
+def compiled_step(model, count):
+    cache = jax.eval_shape(lambda model: model.init_cache(1, 64), model)
+    # `compile_for` also dumps each kernel, which is slow. The tests of the kernels read those dumps.
+    sharding = jax.sharding.SingleDeviceSharding(compiler._device("sm_90"))
+    shapes = jax.tree.map(lambda leaf: leaf.update(sharding=sharding), (model, cache, ids(count)))
+    with compiler.targeting("sm_90"):
+        return jax.jit(step).lower(*shapes).compile()
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("count", [1, 40], ids=["decode", "prefill"])
+@pytest.mark.parametrize(("family", "scheme"), MODELS)
+def test_a_step_compiles_for_hopper_without_copies_of_weights(family, scheme, count):
+    model = abstract_model(family, scheme, "gpu")
+    executable = compiled_step(model, count)
+    # Four matmuls in each block, the lookup and the head; when decoding, each block's attention too.
+    assert executable.as_text().count('custom_call_target="mosaic_gpu') == 10 + 2 * (count == 1)
+    assert largest_result(executable) < smallest_matrix(model)
+    # In a prefill, activations and the float32 sums of a split K together outweigh so small a matrix.
+    if count == 1:
+        assert executable.memory_analysis().temp_size_in_bytes < smallest_matrix(model) // 2
+
+
+@pytest.mark.gpu_compiler
+def test_plain_xla_does_copy_the_weights():
+    model = abstract_model("llama", "int4", "reference")
+    assert largest_result(compiled_step(model, 40)) >= smallest_matrix(model)
+
+
+def test_adapters_train_around_frozen_weights():
+    class Adapted(nnx.Module):
+        def __init__(self):
+            self.base = jquant.nn.Dense(64, 64)
+            self.base.assign(random_weight((64, 64), jquant.QFormat(bits=4, group_size=32)), np.zeros(64))
+            self.before = nnx.LoRA(64, 4, 64, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.base(x + self.before(x))
+
+    def loss(model):
+        return jnp.mean((model(x) - target) ** 2)
+
+    @nnx.jit
+    def train(model):
+        value, gradients = nnx.value_and_grad(loss)(model)
+        assert {path for path, _ in nnx.to_flat_state(gradients)} == {
+            ("base", "bias"),
+            ("before", "lora_a"),
+            ("before", "lora_b"),
+        }
+        # The bias stays, so the loss can only fall through gradients that have crossed the quantized layer.
+        nnx.update(model.before, jax.tree.map(lambda p, g: p - g / 20, nnx.state(model.before), gradients["before"]))
+        return value
+
+    x, target = np.random.default_rng(0).standard_normal((2, 3, 64), np.float32)
+    model = Adapted()
+    losses = [train(model) for _ in range(100)]
+    assert losses[-1] < losses[0] / 10
