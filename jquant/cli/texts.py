@@ -14,8 +14,8 @@ BatchSize = Annotated[int, typer.Option(help="The most items that run together."
 Truncate = Annotated[bool, typer.Option("--truncate", help="Cut texts that are too long for the model.")]
 
 
-def read_text(path: Path, encoding: str) -> str:
-    """A whole file, with plain newlines and without a byte order mark or the space around it."""
+def read_verbatim(path: Path, encoding: str) -> str:
+    """A whole file, with plain newlines and without a byte order mark."""
     from jquant.errors import InputError
 
     name = "Standard input" if str(path) == "-" else path
@@ -31,7 +31,7 @@ def read_text(path: Path, encoding: str) -> str:
         raise InputError(f"{name} is not {encoding} text; {cure}.") from error
     if "\0" in text:
         raise InputError(f"{name} holds NUL characters; if it is text, {cure}.")
-    return text.removeprefix("\ufeff").strip()
+    return text.removeprefix("\ufeff")
 
 
 def given_texts(arguments: list[str] | None, file: Path | None, encoding: str) -> list[str]:
@@ -42,6 +42,6 @@ def given_texts(arguments: list[str] | None, file: Path | None, encoding: str) -
         raise InputError("Give the texts either as arguments or with --file.")
     if file is None:
         return list(arguments or ())
-    if not (lines := [line.strip() for line in read_text(file, encoding).split("\n") if line.strip()]):
+    if not (lines := [line.strip() for line in read_verbatim(file, encoding).split("\n") if line.strip()]):
         raise InputError(f"{file} holds no text.")
     return lines

@@ -1,6 +1,7 @@
 """What every pipeline has: a model, its tokenizer and the other files of its checkpoint."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -31,9 +32,9 @@ class Pipeline:
     def __repr__(self) -> str:
         return f"<{self.task} pipeline of {self.model.origin.source or 'a model in memory'}>"
 
-    @property
+    @functools.cached_property
     def config(self) -> dict[str, Any]:
-        return self.read_json("config.json")
+        return self.model.origin.config
 
     def read_json(self, name: str, kind: type = dict) -> Any:
         """A file of the checkpoint, which is empty if it is absent. Each is looked for once."""

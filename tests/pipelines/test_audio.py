@@ -78,6 +78,24 @@ def test_a_cut_off_file_is_refused(tmp_path):
         read(path)
 
 
+@pytest.mark.parametrize(
+    ("edit", "seconds"),
+    [
+        (lambda data: data + data, 12),
+        (lambda data: data + b"TAG" + bytes(125) + data + b"TAG" + bytes(125), 12),
+        (lambda data: data + b"APETAGEX" + bytes(900), 6),
+        (lambda data: data[data.index(data[:2], 100) :], 6),
+    ],
+    ids=["joined", "joined with tags", "closing tag", "no header"],
+)
+def test_an_mp3_is_read_past_the_length_that_it_states(tmp_path, edit, seconds):
+    # The loud start has large frames, from which a decoder guesses too short a length.
+    samples = np.concatenate([np.random.default_rng(0).normal(0, 0.2, 16000), tone(16000)])
+    soundfile.write(path := tmp_path / "a.mp3", samples, 16000, bitrate_mode="VARIABLE", compression_level=0.3)
+    path.write_bytes(edit(path.read_bytes()))
+    assert len(read(path)) / 16000 == pytest.approx(seconds, abs=0.15)
+
+
 def test_memory_does_not_grow_with_the_length(tmp_path):
     soundfile.write(tmp_path / "long.wav", np.zeros(8000 * 600, np.int16), 8000)
     tracemalloc.start()

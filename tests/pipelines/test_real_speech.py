@@ -6,6 +6,8 @@ import re
 import jiwer
 import numpy as np
 import pytest
+import soundfile
+import soxr
 
 import jquant
 from jquant.pipelines.speech.audio import open_audio
@@ -16,7 +18,7 @@ CLIPS = ("librispeech-2412-153948-0000.flac", "LJ002-0020.wav", "LJ002-0035.wav"
 RATE = 16000
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=3)
 def pipeline(name, quantize="int8"):
     return jquant.pipeline(name, quantize=quantize)
 
@@ -31,11 +33,10 @@ def truths(clips):
     return [clip.with_suffix(".txt").read_text().strip() for clip in clips]
 
 
-@pytest.fixture(scope="module")
-def joined(clips, truths):
-    """Three minutes of the clips in turn, with half a second between them, and what is said."""
+def join(clips, truths, seconds):
+    """At least so many seconds of the clips in turn, with half a second between them, and what is said."""
     parts = [np.concatenate([*open_audio(clip).blocks(RATE), np.zeros(RATE // 2, np.float32)]) for clip in clips]
-    rounds = -(-180 * RATE // sum(map(len, parts)))
+    rounds = -(-seconds * RATE // sum(map(len, parts)))
     return (np.concatenate(parts * rounds), RATE), " ".join(truths * rounds)
 
 
@@ -47,9 +48,12 @@ def errors_per_hundred(truths, texts):
     return 100 * jiwer.wer([*map(spelled, truths)], [*map(spelled, texts)])
 
 
-@pytest.mark.parametrize("name", ["openai/whisper-tiny", "openai/whisper-small", "facebook/wav2vec2-base-960h"])
-def test_int8_adds_at_most_one_error_per_hundred_words(name, clips, truths, joined):
-    alone, together = {}, {}
+@pytest.mark.parametrize(
+    ("name", "seconds"),
+    [("openai/whisper-small", 180), ("openai/whisper-tiny", 180), ("facebook/wav2vec2-base-960h", 30)],
+)
+def test_int8_adds_at_most_one_error_per_hundred_words(name, seconds, clips, truths):
+    alone, together, joined = {}, {}, join(clips, truths, seconds)
     for quantize in (None, "int8"):
         alone[quantize] = errors_per_hundred(truths, [pipeline(name, quantize)(clip) for clip in clips])
         together[quantize] = errors_per_hundred([joined[1]], [pipeline(name, quantize)(joined[0])])

@@ -1,17 +1,13 @@
 """Times words by where the decoder's cross-attention looks while it reads them."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import ndimage
 
 from jquant import specs
 from jquant.errors import CheckpointError
-from jquant.models import Output, Transformer
 from jquant.pipelines.scripts import is_punctuation, starts_unspaced
 
 Heads = tuple[tuple[int, int], ...]
@@ -38,16 +34,6 @@ def alignment_heads(decoder: specs.StackSpec, named: Sequence[Sequence[int]] | N
             f"alignment_heads names {absent[0]}, which the decoder lacks; fix generation_config.json."
         )
     return tuple((layer, head) for layer, head in named)
-
-
-@functools.partial(jax.jit, static_argnames="heads")
-def attention(model: Transformer, encoded: Output, ids: jax.Array, mask: jax.Array, heads: Heads) -> jax.Array:
-    """The weights `[heads, T, S]` for one row. Selecting them here spares the memory for all the others."""
-    weights = model(
-        encoder_outputs=encoded, decoder_input_ids=ids, decoder_attention_mask=mask, output_cross_attentions=True
-    ).cross_attentions
-    assert weights is not None
-    return jnp.stack([weights[layer][0, head] for layer, head in heads])
 
 
 def token_frames(weights: np.ndarray, filter_width: int) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Reads audio as mono float32 at a model's rate, a block at a time, so that its length costs no memory."""
 
 import dataclasses
+import io
 import numbers
 import os
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,8 @@ import soxr
 from jquant.errors import InputError
 
 _BLOCK_SECONDS = 4
+# The size of the ID3v1 tag that may close an MP3.
+_TAG_BYTES = 128
 
 
 class _ForwardFile(soundfile.SoundFile):  # type: ignore[misc]
@@ -44,12 +47,15 @@ class Audio:
         if isinstance(self.source, np.ndarray):
             yield from (_to_float(self.source[start : start + size]) for start in range(0, len(self.source), size))
             return
-        try:
-            with _open(self.source) as file:
-                while len(block := file.read(size, dtype="float32", always_2d=True)):
-                    yield block
-        except soundfile.LibsndfileError as error:
-            raise InputError(f"{self.source} is damaged ({error.error_string}); get a whole copy.") from error
+        with _open_bytes(self.source) as stream:
+            file: soundfile.SoundFile | None = _open_sound(stream)
+            while file is not None:
+                with file:
+                    if file.samplerate != self.rate:
+                        raise InputError(f"{self.source} joins parts of different sampling rates; convert it to one.")
+                    yield from _read_blocks(file, size, self.source)
+                    may_go_on = file.format == "MP3" and file.frames > 0
+                file = _remaining_frames(stream) if may_go_on else None
 
 
 class Cursor:
@@ -82,7 +88,7 @@ def open_audio(value: Any, rate: int | None = None) -> Audio:
     """From a path, `(samples, rate)`, `{"array": samples, "sampling_rate": rate}`, or samples at `rate`."""
     if isinstance(value, str | os.PathLike):
         path = Path(value).expanduser()
-        with _open(path) as file:
+        with _open_bytes(path) as stream, _open_sound(stream) as file:
             if not file.frames:
                 raise InputError(f"{path} holds no samples.")
             return Audio(source=path, rate=file.samplerate, seconds=file.frames / file.samplerate)
@@ -102,13 +108,46 @@ def open_audio(value: Any, rate: int | None = None) -> Audio:
     return Audio(source=samples, rate=int(rate), seconds=len(samples) / int(rate))
 
 
-def _open(path: Path) -> soundfile.SoundFile:
+def _open_bytes(path: Path) -> io.FileIO:
     if not path.is_file():
         raise InputError(f"There is no audio file {path}.")
     try:
-        return _ForwardFile(os.fsencode(path) if os.name == "posix" else path)
-    except (soundfile.LibsndfileError, TypeError) as error:
-        raise InputError(f"{path} cannot be read as audio; convert it to WAV, FLAC, MP3 or Ogg.") from error
+        return io.FileIO(path)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def _open_sound(stream: io.FileIO) -> soundfile.SoundFile:
+    """The audio that begins at the stream's position, which reading it moves."""
+    try:
+        return _ForwardFile(os.dup(stream.fileno()))
+    except soundfile.LibsndfileError as error:
+        raise InputError(f"{stream.name} cannot be read as audio; convert it to WAV, FLAC, MP3 or Ogg.") from error
+
+
+def _read_blocks(file: soundfile.SoundFile, size: int, path: Path) -> Iterator[np.ndarray]:
+    left = file.frames
+    try:
+        # Asking for more than is left would decode what follows and throw it away.
+        while left and len(block := file.read(min(size, left), dtype="float32", always_2d=True)):
+            left -= len(block)
+            yield block
+    except soundfile.LibsndfileError as error:
+        raise InputError(f"{path} is damaged ({error.error_string}); get a whole copy.") from error
+
+
+def _remaining_frames(stream: io.FileIO) -> soundfile.SoundFile | None:
+    """libsndfile stops at an MP3's stated or guessed length, but joined files and those without a header go on."""
+    ahead = stream.read(_TAG_BYTES + 3)
+    skipped = _TAG_BYTES if ahead.startswith(b"TAG") else 0
+    if len(ahead) < _TAG_BYTES + 3 or not ahead[skipped:].startswith((b"\xff", b"ID3")):
+        return None
+    stream.seek(skipped - len(ahead), os.SEEK_CUR)
+    try:
+        return _open_sound(stream)
+    except InputError:
+        # A lone last frame, or a closing tag.
+        return None
 
 
 def _to_float(samples: np.ndarray) -> np.ndarray:

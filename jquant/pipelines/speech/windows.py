@@ -207,8 +207,15 @@ class WindowTranscription(Transcription):
         ids = [*opening, self._vocabulary.no_timestamps, *(token for phrase in phrases for token in phrase.tokens)]
         batch = Batch(indices=[0], width=128 if len(ids) <= 128 else self._capacity)
         heads = alignment.alignment_heads(self._decoder, self._generation.get("alignment_heads"))
-        weights = alignment.attention(self.model.anonymous(), encoded, batch.pad([ids]), batch.mask([ids]), heads)
-        predicting = np.asarray(weights)[:, len(opening) : len(ids), :frames]
+        weights = self.model(
+            encoder_outputs=encoded,
+            decoder_input_ids=batch.pad([ids]),
+            decoder_attention_mask=batch.mask([ids]),
+            logits_to_keep=1,
+            output_cross_attentions=heads,
+        ).cross_attentions
+        assert weights is not None
+        predicting = np.stack([np.asarray(head)[0, len(opening) : len(ids), :frames] for head in weights])
         return alignment.token_frames(predicting, self.config.get("median_filter_width", 7))
 
     def _segments(self, cursor: Cursor, phrases: list[Phrase], starts: np.ndarray | None) -> Iterator[Segment]:
