@@ -45,6 +45,10 @@ class Source:
     def has_weight(self, layer: str) -> bool:
         return f"{layer}.weight" in self._saved_names
 
+    def as_saved(self, name: str) -> str:
+        """The file's name for this tensor, or for this layer's weight."""
+        return self._saved_names.get(name) or self._saved_names.get(f"{name}.weight", name)
+
     def for_inputs(self, count: int) -> Self:
         """The same source, for layers known to have this many inputs. Not every format records that."""
         twin = copy.copy(self)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
 
 import jax
@@ -42,17 +43,22 @@ def checked_rules(targets: Mapping[str, Layer], opened: Opened) -> dict[str, Rul
     return rules
 
 
-def source_modules(rules: Mapping[str, Rule]) -> dict[str, list[str]]:
-    return {path: list(source_names(rule)) for path, rule in rules.items()}
+def source_modules(rules: Mapping[str, Rule], opened: Opened) -> dict[str, list[str]]:
+    """For each layer, the checkpoint's own names for its sources."""
+    return {path: list(map(opened.source.as_saved, source_names(rule))) for path, rule in rules.items()}
 
 
 def converted_layers(
-    model: Transformer, opened: Opened, scheme: Scheme, adjustments: Mapping[str, Adjustment], progress: bool | None
+    model: Transformer,
+    opened: Opened,
+    scheme: Scheme | None,
+    adjustments: Mapping[str, Adjustment],
+    progress: bool | None,
 ) -> Iterator[ReadyLayer]:
     """Each layer's weights in the portable layout. Every layer is filled and every source is used, or this fails."""
     targets = dict(layers(model))
     rules = checked_rules(targets, opened)
-    recipes = scheme.recipes(model, source_modules(rules))
+    recipes = {} if scheme is None else scheme.recipes(model, source_modules(rules, opened))
     producers = direct_producers(opened.spec) if opened.keeps_rounded_inputs else {}
 
     def read(path: str, recipe: Recipe | None = None, importance: np.ndarray | None = None) -> Linear:
@@ -79,10 +85,23 @@ def converted_layers(
     with tqdm(None, "Loading", sum(sizes.values()), False, unit=" weights", unit_scale=True, disable=disable) as bar:
         importances = probe(model, recipes, unquantized)
         # The largest come first, while little else is in memory.
-        for path in sorted(targets, key=lambda path: -sizes[path]):
-            yield ready(path)
+        paths = sorted(targets, key=lambda path: -sizes[path])
+        # Quantizing keeps the cores busy, and must see this thread's JAX settings. Plain reading does neither.
+        found = map(ready, paths) if recipes else _one_ahead(ready, paths)
+        for path in paths:
+            yield next(found)
             bar.update(sizes[path])
     opened.source.check_all_used(opened.ignored)
+
+
+def _one_ahead(read: Callable[[str], ReadyLayer], paths: list[str]) -> Iterator[ReadyLayer]:
+    """Reads the next layer while the caller packs this one."""
+    with ThreadPoolExecutor(1) as pool:
+        pending = [pool.submit(read, paths[0])]
+        for path in paths[1:]:
+            pending.append(pool.submit(read, path))
+            yield pending.pop(0).result()
+    yield pending.pop().result()
 
 
 def _convert_layer(

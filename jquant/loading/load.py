@@ -62,13 +62,13 @@ def load(
     )
     model = abstract_model(opened, arithmetic, name)
     targets = dict(layers(model))
-    if calibration is not None:
-        sources = source_modules(checked_rules(targets, opened))
+    if scheme is not None and calibration is not None:
+        sources = source_modules(checked_rules(targets, opened), opened)
         # Mistakes in the rules or in the text should not wait for the weights.
         scheme.recipes(model, sources)
         if isinstance(calibration, str | os.PathLike):
             calibration = _token_windows(calibration, opened, token)
-    streamed = scheme if calibration is None else resolve_scheme(None)
+    streamed = scheme if calibration is None else None
     for ready in converted_layers(model, opened, streamed, smoothing(activation_scales, model, opened), progress):
         layer = targets[ready.path]
         layer.assign(ready.linear.weight, ready.linear.bias, backend=name)
@@ -76,21 +76,24 @@ def load(
             layer.activations = ready.activations
         # Or this layer's host copy would outlive the reading of the next.
         del ready
-    if calibration is not None:
+    if scheme is not None and calibration is not None:
         model = quantization.quantize(model, scheme, calibration=calibration, sources=sources, progress=progress)
     for _, layer in () if round_activations else layers(model):
         if isinstance(layer, Matrix) and layer.is_quantized and layer.activations == "auto":
             layer.activations = "float"
-    verify_kernels(model, arithmetic)
+    if name in ("gpu", "tpu"):
+        verify_kernels(model, arithmetic)
     return model
 
 
-def checked_scheme(quantize: SchemeLike | None, calibration: Any) -> Scheme:
+def checked_scheme(quantize: SchemeLike | None, calibration: Any) -> Scheme | None:
+    if quantize is None:
+        if calibration is not None:
+            raise SchemeError("Calibration data guides a quantization scheme; name one, such as int4.")
+        return None
     scheme = resolve_scheme(quantize)
     if calibration is None:
         scheme.check_data_free()
-    elif quantize is None:
-        raise SchemeError("Calibration data guides a quantization scheme; name one, such as int4.")
     return scheme
 
 

@@ -239,7 +239,7 @@ def test_a_folder_cannot_have_files_outside_it_deleted(earlier, tmp_path):
     manifest = json.loads((folder / "jquant.json").read_text())
     for name in ("../outside", "link/outside"):
         (folder / "jquant.json").write_text(json.dumps(manifest | {"files": [*manifest["files"], name]}))
-        with pytest.raises(jquant.JQuantError, match="outside (its folder|is in the way)"):
+        with pytest.raises(jquant.JQuantError, match=r"outside (its folder|is in the way)"):
             jquant.save(new, folder, overwrite=True)
     assert (tmp_path / "outside").exists() and not (folder / ".jquant-staging").exists()
 
