@@ -16,7 +16,6 @@ from jquant.checkpoints.files import Files
 from jquant.errors import InputError, SchemeError
 from jquant.evaluation.batches import Batch
 from jquant.evaluation.fidelity import Baseline, Fidelity
-from jquant.evaluation.files import read_text
 from jquant.evaluation.layers import layer_errors
 from jquant.evaluation.report import Report, Result
 from jquant.evaluation.speed import measure_speed
@@ -73,8 +72,8 @@ def evaluate(
     arguments = {name: _arguments(version, source, revision, calibration) for name, version in versions.items()}
     if calibration is not None and not any("quantize" in given for given in arguments.values()):
         raise InputError("There is calibration data, but no scheme to calibrate; name one.")
-    if isinstance(calibration, str | os.PathLike):
-        read_text(calibration)
+    if isinstance(calibration, str | os.PathLike) and not Path(calibration).is_file():
+        raise InputError(f"There is no calibration file {calibration}.")
     resolved = jquant_kernels.resolve_backend(backend)
     # Accelerator kernels multiply in 16 bits, and plain XLA is asked for all 32.
     exact = "reference" if versions and resolved != "cpu" else resolved

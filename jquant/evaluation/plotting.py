@@ -68,12 +68,8 @@ def draw(report: Report) -> Any:
 
 def _draw_panel(panel: Any, report: Report, cost: _Measure, loss: _Measure, *, is_divergence: bool) -> None:
     first, *others = report.results
-    if is_divergence:
-        # The float model's is zero, which a logarithmic axis has no place for.
-        panel.axvline(cost(first), color="0.4", linestyle="--")
-        panel.set_yscale("log")
-    else:
-        panel.plot(cost(first), loss(first), "x", color="0.4", markersize=9)
+    # The float model is drawn as lines, since its divergence is zero, for which a logarithmic axis has no place.
+    panel.axvline(cost(first), color="0.4", linestyle="--")
     drawn = []
     for index, result in enumerate(others):
         value = loss(result)
@@ -81,9 +77,13 @@ def _draw_panel(panel: Any, report: Report, cost: _Measure, loss: _Measure, *, i
             value = math.nan
         else:
             drawn.append(value)
-        panel.plot(cost(result), value, _MARKERS[index % len(_MARKERS)], color=f"C{index}", markersize=8)
+        panel.plot(cost(result), value, _MARKERS[index % len(_MARKERS)], color=f"C{index}", markersize=8, clip_on=False)
     if is_divergence:
+        panel.set_yscale("log")
         decades = [math.log10(value) for value in drawn or [1e-3]]
         panel.set_ylim(10 ** math.floor(min(decades) - 0.05), 10 ** math.ceil(max(decades) + 0.05))
+    else:
+        panel.axhline(loss(first), color="0.4", linestyle="--")
+        panel.set_ylim(0, 1.1 * max(1, loss(first) or 0, *drawn))
     panel.set_xlim(0, 1.1 * max(cost(result) or 0 for result in report.results))
     panel.grid(alpha=0.3)

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import jquant
 from jquant.cli import app as cli
-from jquant.evaluation import Baseline, Text, comparison, evaluate, plotting
+from jquant.evaluation import Baseline, Report, Text, comparison, evaluate, plotting
 from tests.evaluation import models
 
 TEXT = models.words(80)
@@ -46,6 +46,16 @@ def test_table_json_and_plot_agree(tmp_path):
     assert [row[0] for row in rows] == ["float32", "int8", "none"]
     assert float(rows[1][3].split()[0]) == pytest.approx(int8["fidelity"]["kl"], rel=0.01)
     assert "Size (MB)" in (tmp_path / "loss.svg").read_text()
+
+
+def test_text_keeps_its_spaces_but_not_its_platform(tmp_path, monkeypatch):
+    seen = []
+    report = Report(model="tiny", device="cpu", results=())
+    monkeypatch.setattr("jquant.evaluation.evaluate", lambda _, data, *rest, **options: seen.append(data) or report)
+    (tmp_path / "text.txt").write_bytes(" \r\n = Café = \r\n".encode("utf-16"))
+    assert "--encoding" in run("text.txt").stderr
+    results("text.txt", "--encoding", "utf-16", "--windows", "0")
+    assert seen == [Text(text=" \n = Café = \n", windows=None)]
 
 
 def test_one_model_is_in_memory_at_a_time(monkeypatch):
@@ -101,7 +111,7 @@ def test_calibration_reaches_the_scheme():
         ("text.txt --length 16 -q ./absent", "absent"),
         ("text.txt --layers", "name a scheme"),
         ("text.txt --calibration text.txt", "no scheme to calibrate"),
-        ("text.txt -q int4 --calibration absent.jsonl", "absent.jsonl cannot be read"),
+        ("text.txt -q int4 --calibration absent.jsonl", "no calibration file absent.jsonl"),
         ("text.txt -q int2", "calibrat"),
         ("text.txt --plot loss.png", "name at least one"),
         ("text.txt -q int8 --plot loss", "end it in .png"),

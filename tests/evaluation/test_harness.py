@@ -163,7 +163,7 @@ def test_encoder_decoder():
 
 @pytest.mark.slow
 def test_command_runs_without_pytorch(task_folder, tmp_path):
-    arguments = ["--model", "jquant", "--model_args", f"pretrained={models.llama()[1]},quantize=int8"]
+    arguments = ["--model", "jquant", "--model_args", f"pretrained={models.llama()[1]},max_length={CONTEXT}"]
     arguments += ["--tasks", str(task_folder / "choice.yaml"), "--output_path", str(tmp_path)]
     result = subprocess.run(
         [sys.executable, "-c", WITHOUT_PYTORCH, *arguments],

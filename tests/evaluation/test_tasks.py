@@ -5,8 +5,9 @@ import sacrebleu
 import torch
 
 import jquant
+from jquant.cli import eval_files as files
 from jquant.errors import InputError
-from jquant.evaluation import Baseline, Speech, Text, Translation, evaluate, files
+from jquant.evaluation import Baseline, Speech, Text, Translation, evaluate
 from jquant.evaluation.speech import word_error_rate
 from tests import tiny
 from tests.evaluation import models
@@ -68,41 +69,29 @@ def test_word_error_rate(references, texts, language, expected):
     assert word_error_rate(references, texts, language) == pytest.approx(expected)
 
 
-def test_text_keeps_its_spaces_but_not_its_platform(tmp_path):
-    (path := tmp_path / "text.txt").write_bytes(" \r\n = Café = \r\n".encode("utf-8-sig"))
-    assert files.read_text(path) == " \n = Café = \n"
-
-
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
-def test_other_encodings_are_refused(encoding, tmp_path):
-    (path := tmp_path / "text.txt").write_bytes(("Café" if encoding == "cp1252" else "Cafe").encode(encoding))
-    with pytest.raises(InputError, match="UTF-8"):
-        files.read_text(path)
-
-
 def test_lines_must_pair_up(tmp_path):
     left, right = tmp_path / "left", tmp_path / "right"
     left.write_text("\na\u2028b \n\nc\n\n\n", "utf-8")
     right.write_text("\nx\n\ny")
-    assert files.read_pairs(left, right) == (["a\u2028b", "c"], ["x", "y"])
+    assert files.read_pairs(left, right, "utf-8") == (["a\u2028b", "c"], ["x", "y"])
     right.write_text("x\n\n\ny")
     with pytest.raises(InputError, match=r"Line 1 is blank only in .*left"):
-        files.read_pairs(left, right)
+        files.read_pairs(left, right, "utf-8")
     right.write_text("x\ny")
     with pytest.raises(InputError, match="has 4 lines but"):
-        files.read_pairs(left, right)
+        files.read_pairs(left, right, "utf-8")
 
 
 def test_recordings_find_their_transcripts(tmp_path):
     for name in ("b.WAV", "b.txt", "a.1.flac", "a.1.txt", "._b.wav"):
         (tmp_path / name).write_text(name)
-    assert files.read_recordings([tmp_path], None) == (
+    assert files.read_recordings([tmp_path], None, "utf-8") == (
         [tmp_path / "a.1.flac", tmp_path / "b.WAV"],
         ["a.1.txt", "b.txt"],
     )
     (tmp_path / "b.txt").unlink()
     with pytest.raises(InputError, match=r"b\.WAV has no transcript"):
-        files.read_recordings([tmp_path], None)
+        files.read_recordings([tmp_path], None, "utf-8")
     with pytest.raises(InputError, match="2 recordings but 1 transcripts"):
         Speech(recordings=["a.wav", "b.wav"], transcripts=["words"])
 
@@ -121,6 +110,6 @@ def test_whisper(shared):
 @pytest.mark.hub
 @pytest.mark.shared
 def test_published_perplexity(shared):
-    data = Text(text=files.read_text(shared / "data" / "wiki.test.raw"))
+    data = Text(text=(shared / "data" / "wiki.test.raw").read_text("utf-8"))
     (result,) = evaluate("HuggingFaceTB/SmolLM2-135M-Instruct", data, speed=False).results
     assert result.fidelity.perplexity == pytest.approx(27.48, abs=0.005)

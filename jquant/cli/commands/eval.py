@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from jquant.cli.options import Backend, Json, Model, Revision
+from jquant.cli.texts import read_verbatim
 
 
 def eval(
@@ -21,6 +22,7 @@ def eval(
     ] = None,
     calibration: Annotated[Path | None, typer.Option(help="Text or JSON Lines to calibrate every scheme on.")] = None,
     references: Annotated[Path | None, typer.Option(help="A translation or a transcript on each line.")] = None,
+    encoding: Annotated[str, typer.Option(help="That of the text, sentences and references.")] = "utf-8",
     windows: Annotated[int | None, typer.Option(min=0, help="Of a text: how many; 0 is all. By default 16.")] = None,
     length: Annotated[int | None, typer.Option(help="Tokens in each window. By default 512.")] = None,
     language: Annotated[str | None, typer.Option(help="Of speech: the spoken one. By default, detected.")] = None,
@@ -53,7 +55,7 @@ def eval(
         "target_language": target_language,
         "prompt": prompt,
     }
-    data = _data(files, references, {name: value for name, value in options.items() if value is not None})
+    data = _data(files, references, encoding, {name: value for name, value in options.items() if value is not None})
     report = evaluation.evaluate(
         model,
         data,
@@ -71,24 +73,28 @@ def eval(
         evaluation.plot(report, plot)
 
 
-def _data(paths: list[Path], references: Path | None, options: dict[str, Any]) -> Any:
+def _data(paths: list[Path], references: Path | None, encoding: str, options: dict[str, Any]) -> Any:
     """Speech if the files are audio, or else a translation if there are references, or else a text."""
     from jquant import evaluation
+    from jquant.cli import eval_files as files
     from jquant.errors import InputError
-    from jquant.evaluation import files
 
     kind: Any
     content: dict[str, Any]
     if any(map(files.is_audio, paths)):
-        recordings, transcripts = files.read_recordings(paths, references)
+        recordings, transcripts = files.read_recordings(paths, references, encoding)
         kind, subject, content = evaluation.Speech, "audio", {"recordings": recordings, "transcripts": transcripts}
     elif len(paths) > 1:
         raise InputError("Give one text file, or any number of audio files. Each scheme needs its own --quantize.")
     elif references is not None:
-        sources, translations = files.read_pairs(paths[0], references)
+        sources, translations = files.read_pairs(paths[0], references, encoding)
         kind, subject, content = evaluation.Translation, "translation", {"sources": sources, "references": translations}
     else:
-        kind, subject, content = evaluation.Text, "a text without --references", {"text": files.read_text(paths[0])}
+        kind, subject, content = (
+            evaluation.Text,
+            "a text without --references",
+            {"text": read_verbatim(paths[0], encoding)},
+        )
     if unused := sorted(options.keys() - {field.name for field in dataclasses.fields(kind)}):
         raise InputError(f"--{unused[0].replace('_', '-')} does not apply to {subject}; leave it out.")
     return kind(**content, **options | ({"windows": None} if options.get("windows") == 0 else {}))

@@ -1,39 +1,26 @@
-"""Reads evaluation data from UTF-8 files."""
+"""Pairs the sentences or recordings of `jquant eval` with their references."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from jquant.cli.texts import read_verbatim
 from jquant.errors import InputError
 
 _AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff")
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    """The file's text, without a byte order mark and with every line ending as a newline."""
-    try:
-        text = Path(path).read_text("utf-8-sig")
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8.") from error
-    if "\0" in text:
-        raise InputError(f"{path} holds NUL characters, so it is not UTF-8 text; save it as UTF-8.")
-    return text
-
-
-def read_lines(path: str | os.PathLike[str]) -> list[str]:
+def _read_lines(path: Path, encoding: str) -> list[str]:
     """Its lines, stripped, without the blank ones at the end. Only newlines divide them, as for sacrebleu."""
-    return [line.strip() for line in read_text(path).rstrip().split("\n")]
+    return [line.strip() for line in read_verbatim(path, encoding).rstrip().split("\n")]
 
 
 def is_audio(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() in _AUDIO_SUFFIXES
 
 
-def read_pairs(sources: Path, references: Path) -> tuple[list[str], list[str]]:
+def read_pairs(sources: Path, references: Path, encoding: str) -> tuple[list[str], list[str]]:
     """Sentences and their translations from two files, line by line. A line may be blank only in both."""
-    left, right = read_lines(sources), read_lines(references)
+    left, right = _read_lines(sources, encoding), _read_lines(references, encoding)
     if len(left) != len(right):
         raise InputError(f"{sources} has {len(left)} lines but {references} has {len(right)}; they must pair up.")
     for number, (source, reference) in enumerate(zip(left, right, strict=True), 1):
@@ -44,7 +31,7 @@ def read_pairs(sources: Path, references: Path) -> tuple[list[str], list[str]]:
     return [line for line in left if line], [line for line in right if line]
 
 
-def read_recordings(paths: Sequence[Path], references: Path | None) -> tuple[list[Path], list[str]]:
+def read_recordings(paths: Sequence[Path], references: Path | None, encoding: str) -> tuple[list[Path], list[str]]:
     """Audio files, a folder's in the order of their paths, and transcripts: a line of `references`, or a .txt, each."""
     recordings = []
     for path in paths:
@@ -53,13 +40,13 @@ def read_recordings(paths: Sequence[Path], references: Path | None) -> tuple[lis
             raise InputError(f"The folder {path} holds no audio files. For a text, name the file itself.")
         recordings += found
     if references is not None:
-        return recordings, read_lines(references)
+        return recordings, _read_lines(references, encoding)
     for path in recordings:
         if not path.exists():
             raise InputError(f"There is no audio file {path}.")
         if not path.with_suffix(".txt").exists():
             raise InputError(f"{path} has no transcript; write it to {path.with_suffix('.txt')} or give references.")
-    return recordings, [read_text(path.with_suffix(".txt")) for path in recordings]
+    return recordings, [read_verbatim(path.with_suffix(".txt"), encoding) for path in recordings]
 
 
 def _is_recording(path: Path) -> bool:
