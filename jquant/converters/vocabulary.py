@@ -34,7 +34,9 @@ def shared_table(
     first of `biases` that the file has.
     """
     tensors = checkpoint.tensors
-    claimed = bool(checkpoint.written.get("tie_word_embeddings", checkpoint.config.tie_word_embeddings))
+    claimed = bool(
+        checkpoint.written.get("tie_word_embeddings", getattr(checkpoint.config, "tie_word_embeddings", False))
+    )
     has_output = tensors.has_weight(output)
     table = first_present(tensors, (*tables, output) if claimed and has_output else tables)
     rules: Rules = {"embedding": with_bias(table, None) if table == output else table}

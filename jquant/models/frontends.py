@@ -70,6 +70,8 @@ class Tokens(nnx.Module):
         if self.token_types is not None:
             types = jnp.zeros_like(positions) if inputs.token_type_ids is None else arranged(inputs.token_type_ids)
             x += self.token_types(types)
+        elif self.spec.types_are_tokens and inputs.token_type_ids is not None:
+            x += (self.embedding or shared)(arranged(inputs.token_type_ids))
         if self.positions is not None:
             x += self.positions(positions)
         return Embedded(normalize(self.norm, x), counts, positions, order)

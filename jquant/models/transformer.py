@@ -101,8 +101,9 @@ class Transformer(nnx.Module):
             )
         last = first
         if spec.encoder is not None and spec.decoder is not None:
-            if decoder_input_ids is None and decoder_inputs_embeds is None and spec.decoder_start_id is not None:
-                last = text_inputs(spec.decoder, spec.vocabulary, ids=input_ids, mask=attention_mask, cache=cache)
+            no_target = decoder_input_ids is None and decoder_inputs_embeds is None
+            if no_target and spec.decoder_start_id is not None and input_ids is not None and cache is None:
+                last = text_inputs(spec.decoder, spec.vocabulary, ids=input_ids, mask=attention_mask)
                 last = dataclasses.replace(last, shift_behind=spec.decoder_start_id)
             else:
                 last = text_inputs(
@@ -183,6 +184,9 @@ class Transformer(nnx.Module):
             return speech_inputs(stack.frontend, input_features, input_values, attention_mask)
         if input_features is not None or input_values is not None:
             raise InputError("A text model takes input_ids, not input_features or input_values.")
+        if stack is self.spec.encoder and stack.frontend.num_token_types is None:
+            # A tokenizer marks the second text of a pair even for an encoder that was trained without such marks.
+            token_type_ids = None
         return text_inputs(
             stack,
             self.spec.vocabulary,

@@ -56,9 +56,8 @@ def text_inputs(
         position_ids = _indices("position_ids", position_ids, shape, mask, rows, "the position table")
     if token_type_ids is not None:
         # Tokenizers hand zeros to models without token types.
-        token_type_ids = _indices(
-            "token_type_ids", token_type_ids, shape, mask, frontend.num_token_types or 1, "the model's token types"
-        )
+        count = vocabulary.size if frontend.types_are_tokens else frontend.num_token_types or 1
+        token_type_ids = _indices("token_type_ids", token_type_ids, shape, mask, count, "the model's token types")
     if cache is not None and cache.lengths.shape != shape[:1]:
         raise InputError(f"The cache holds {cache.lengths.shape[0]} sequences, but the input has {shape[0]}.")
     if not is_traced(mask, cache):

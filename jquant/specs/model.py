@@ -18,12 +18,14 @@ class Tokens(Spec):
     Attributes:
         vocabulary: a table of the stack's own, in place of the model's.
         scale_given: whether `scale` also multiplies embeddings that the caller gives.
+        types_are_tokens: whether token types, if a caller gives any, are rows of the embedding table.
     """
 
     scale: float = 1.0
     scale_given: bool = False
     positions: InputPosition | None = None
     num_token_types: int | None = None
+    types_are_tokens: bool = False
     norm: Norm | None = None
     vocabulary: Vocabulary | None = None
 

@@ -49,6 +49,5 @@ def test_agrees_with_transformers(name):
     expected = getattr(harness.run(reference.requires_grad_(False), **inputs), field).numpy()
     del reference
     actual = np.asarray(getattr(jquant.load(name, dtype="float32")(**inputs), field))
-    print(name, np.abs(actual - expected).max(), np.abs(expected).max())
     # Rounding errors grow with the logits, and Pythia's are near 800.
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=harness.TOLERANCE * np.abs(expected).max())
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5 * np.abs(expected).max())

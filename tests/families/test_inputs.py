@@ -26,7 +26,7 @@ def assert_states_match(ours, theirs, mask):
         harness.assert_close(np.asarray(state)[mask == 1], np.concatenate([row[0] for row in rows]))
 
 
-@pytest.mark.parametrize("name", ["gemma", "roberta", *slow("bert", "gpt2", "opt")])
+@pytest.mark.parametrize("name", ["gemma", "roberta", *slow("distilbert", "gpt2", "gptj", "opt")])
 def test_embeddings_positions_types_and_hidden_states(name):
     reference, folder = harness.family(name)
     inputs = {
@@ -34,7 +34,7 @@ def test_embeddings_positions_types_and_hidden_states(name):
         "attention_mask": MASK,
         "position_ids": np.tile(np.arange(9, 9 + LENGTH), (3, 1)),
     }
-    if "bert" in name:
+    if "bert" in name or "gpt" in name:
         inputs["token_type_ids"] = tiny.token_ids(3, LENGTH) % 2
     output = jquant.load(folder)(**inputs, output_hidden_states=True)
     outputs = harness.alone(reference, inputs, output_hidden_states=True)
@@ -124,6 +124,7 @@ MISTAKES = [
     ("roberta", {"input_ids": tiny.token_ids(1, 31)}, "position table of 30"),
     ("bert", {"input_ids": IDS, "token_type_ids": [[0, 1, 2]]}, "token types"),
     ("t5", {"input_ids": IDS}, "decoder_input_ids"),
+    ("bart", {"inputs_embeds": embeddings(0)}, "decoder_input_ids"),
     ("t5", {"input_ids": IDS, "decoder_input_ids": [[0], [0]]}, "rows"),
     ("t5", {"input_ids": IDS, "decoder_input_ids": IDS, "output_cross_attentions": [(0, 4)]}, "4 heads"),
     ("t5", {"input_ids": IDS, "decoder_input_ids": IDS, "output_cross_attentions": (0, 1)}, "pairs"),

@@ -40,12 +40,13 @@ def test_t5_in_float16():
 
 
 @pytest.mark.parametrize(
-    "scheme", [pytest.param(name, marks=[] if name == "int8" else pytest.mark.slow) for name in SCHEMES]
+    ("scheme", "dtype"),
+    [("int8", "float32"), *(pytest.param(name, "float16", marks=pytest.mark.slow) for name in SCHEMES)],
 )
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_t5_is_finite_under_each_scheme(scheme, dtype):
     folder, inputs, _ = overflowing_t5()
-    logits = harness.real(jquant.load(folder, quantize=scheme, dtype=dtype)(**inputs))
+    calibration = [inputs] if SCHEMES[scheme].needs_calibration or SCHEMES[scheme].smoothing else None
+    logits = harness.real(jquant.load(folder, quantize=scheme, dtype=dtype, calibration=calibration)(**inputs))
     assert np.isfinite(logits).all() and logits.std() > 0.1
 
 

@@ -29,7 +29,7 @@ def _convert(checkpoint: Checkpoint, attentions: Sequence[specs.SelfAttention], 
     return decoder(
         checkpoint,
         width=config.n_embd,
-        frontend=specs.Tokens(positions=specs.LearnedPositions(size=config.n_positions)),
+        frontend=specs.Tokens(positions=specs.LearnedPositions(size=config.n_positions), types_are_tokens=True),
         blocks=[specs.pre_norm(norm, attention=own, feed_forward=body) for own in attentions],
         final_norm=norm,
         table="wte",

@@ -20,6 +20,7 @@ def _convert(checkpoint: Checkpoint, qkv: Rule) -> Conversion:
     return decoder(
         checkpoint,
         width=width,
+        frontend=specs.Tokens(types_are_tokens=True),
         blocks=[specs.parallel(norm, share_norm=True, attention=own, feed_forward=body)] * config.n_layer,
         final_norm=norm,
         head=specs.LanguageHead(tied=False, bias=True),
