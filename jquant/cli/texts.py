@@ -2,6 +2,7 @@
 
 import io
 import sys
+import unicodedata
 from pathlib import Path
 from typing import Annotated
 
@@ -34,6 +35,11 @@ def read_verbatim(path: Path, encoding: str) -> str:
     return text.removeprefix("\ufeff")
 
 
+def read_text(path: Path, encoding: str) -> str:
+    """A whole file without the space around it, and with accents composed, as tokenizers know them."""
+    return unicodedata.normalize("NFC", read_verbatim(path, encoding)).strip()
+
+
 def given_texts(arguments: list[str] | None, file: Path | None, encoding: str) -> list[str]:
     """The arguments, or else the lines of the file that are not blank."""
     from jquant.errors import InputError
@@ -42,6 +48,6 @@ def given_texts(arguments: list[str] | None, file: Path | None, encoding: str) -
         raise InputError("Give the texts either as arguments or with --file.")
     if file is None:
         return list(arguments or ())
-    if not (lines := [line.strip() for line in read_verbatim(file, encoding).split("\n") if line.strip()]):
+    if not (lines := [line.strip() for line in read_text(file, encoding).split("\n") if line.strip()]):
         raise InputError(f"{file} holds no text.")
     return lines

@@ -88,6 +88,11 @@ def test_embed_reads_lines(tmp_path, content, encoding):
     assert records == [{"text": text, "embedding": row.tolist()} for text, row in zip(texts, expected, strict=True)]
 
 
+def test_accents_in_a_file_are_composed():
+    result = run("embed", checkpoints.bert()[1], "--file", "-", "--json", stdin="cafe\u0301")
+    assert json.loads(result.stdout)[0]["text"] == "caf\xe9"
+
+
 def test_classify_labels_and_ranks():
     folder = checkpoints.bert("BertForSequenceClassification", LABELS)[1]
     labels = jquant.pipeline(folder)(TEXTS)

@@ -8,7 +8,7 @@ import typer
 
 import jquant
 from jquant.cli.options import Backend, Dtype, Json, Model, Quantize, Revision
-from jquant.cli.texts import Encoding, read_verbatim
+from jquant.cli.texts import Encoding, read_text
 
 _TASKS = ("text-generation", "translation", "summarization")
 
@@ -41,7 +41,7 @@ def generate(
 
     if (prompt is None) == (file is None):
         raise InputError("Give the prompt either as an argument or with --file.")
-    if not (prompt := prompt if file is None else read_verbatim(file, encoding).strip()):
+    if not (prompt := prompt if file is None else read_text(file, encoding)):
         raise InputError("The prompt is empty; give it at least one word.")
     if task not in (None, *_TASKS):
         raise InputError(f"--task is {task!r}; choose from {', '.join(_TASKS)}.")
