@@ -140,9 +140,6 @@ class Scheme:
                 found[path] = recipe
         return found
 
-    def recipe(self, path: str, layer: Layer) -> Recipe | None:  # TRANSITION
-        return None if layer.role is None else self._recipe(layer, [path])
-
     def _recipe(self, layer: Layer, names: Sequence[str]) -> Recipe | None:
         matches = (choice for pattern, choice in self.rules if _matches(pattern, names))
         choice = next(matches, getattr(self, str(layer.role)))

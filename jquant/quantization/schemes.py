@@ -56,6 +56,7 @@ SCHEMES = {
     "int3": Scheme(dense=_INT3, embedding=_INT4, head=_HEAD6),
     "int2": Scheme(dense=_INT2, embedding=_INT4, head=_HEAD6, needs_calibration=True),
     "int2-rtn": Scheme(dense=_INT2, embedding=_INT4, head=_HEAD6, gptq=None),
+    "int4-rtn": _four_bits(Recipe(format=QFormat(bits=4, group_size=32), ranges=Extremes(level=7.5)), gptq=None),
     "int4-awq": _four_bits(_INT4, smoothing=AWQ()),
     "nf4": _four_bits(Recipe(format=QFormat(bits=4, kind="table", group_size=64), table=_NF4)),
     "mxfp4": _four_bits(Recipe(format=_INT4.format, table=_TWICE_E2M1, ranges=PowerOfTwo())),

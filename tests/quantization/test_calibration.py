@@ -192,3 +192,15 @@ def test_data_that_does_not_fit_is_refused(data, message):
 def test_smoothing_needs_norms_to_fold_into():
     with pytest.raises(SchemeError, match="needs pre-norm blocks"):
         jquant.quantize(mlp(), "w8a8-smooth", calibration=correlated())
+
+
+def test_a_layer_inside_a_transform_is_refused():
+    class Saver(nnx.Module):
+        def __init__(self):
+            self.inner = mlp()
+
+        def __call__(self, x):
+            return jax.checkpoint(lambda x: self.inner(x))(x)
+
+    with pytest.raises(SchemeError, match=r"inputs of inner\.layers\.0.*inside a JAX transform"):
+        jquant.quantize(Saver(), BODY, calibration=correlated())

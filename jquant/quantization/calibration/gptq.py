@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jquant.quantization.calibration.moments import Moments, product
-from jquant.quantization.grids import snap
+from jquant.quantization.grids import reciprocal, snap
 from jquant.quantization.recipes import Recipe
 from jquant.quantization.rounding import quantize_array
 from jquant_kernels import QArray
@@ -29,7 +29,7 @@ def gptq(weight: np.ndarray, moments: Moments, recipe: Recipe, damping: float, n
     if moments.drift is not None:
         weight = np.asarray(_corrected(weight, moments.drift, moments.residual_drift, *factors[0]))
     # After feedback, an error costs only what later columns cannot make up for.
-    costs = np.mean([np.square(jnp.diag(root))[np.argsort(order)] for order, root in factors], axis=0)
+    costs = np.mean([np.square(jnp.diag(root))[np.argsort(np.asarray(order))] for order, root in factors], axis=0)
     plain = quantize_array(weight, recipe, name=name, importance=costs)
     if not is_stack:
         return dataclasses.replace(plain, codes=_codes(weight, plain, recipe, *factors[0]))
@@ -53,11 +53,17 @@ def _factorize(gram: jax.Array, count: jax.Array, damping: float) -> tuple[jax.A
 def _corrected(
     weight: jax.Array, drift: jax.Array, residual_drift: jax.Array | None, order: jax.Array, root: jax.Array
 ) -> jax.Array:
-    """The weights that best give the float model's outputs from the quantized model's inputs."""
+    """The weights that best give the float model's outputs from the quantized model's inputs.
+
+    Much of a plain regression would fit chance, and that adds up over the layers. So in each uncorrelated direction of
+    the inputs, the change shrinks by the share that the two halves of the data disagree on.
+    """
     weight = weight.astype(jnp.float32)
-    pull = product(weight, drift) if residual_drift is None else product(weight, drift) + residual_drift
-    half = jax.scipy.linalg.solve_triangular(root, pull.T[order])
-    return weight + jax.scipy.linalg.solve_triangular(root, half, trans="T")[jnp.argsort(order)].T
+    pulls = product(weight, drift) if residual_drift is None else product(weight, drift) + residual_drift
+    first, second = (jax.scipy.linalg.solve_triangular(root, pull.T[order]) for pull in pulls)
+    chance = jnp.square(first - second).sum(1) * reciprocal(jnp.square(first + second).sum(1))
+    change = (first + second) * jnp.maximum(1 - chance, 0)[:, None]
+    return weight + jax.scipy.linalg.solve_triangular(root, change, trans="T")[jnp.argsort(order)].T
 
 
 def _codes(weight: np.ndarray, plain: QArray, recipe: Recipe, order: jax.Array, root: jax.Array) -> np.ndarray:

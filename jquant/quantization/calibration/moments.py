@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 
@@ -27,8 +28,8 @@ class Moments:
         squares: `[K]`, the sums of squares.
         count: the number of rows that are not zero.
         gram: `X.T @ X`.
-        drift: `(float model's X - X).T @ X`.
-        residual_drift: `[N, K]`, likewise for the residual stream that the outputs are added to.
+        drift: `[2, K, K]`, `(float model's X - X).T @ X` over the first and over the second half of the data.
+        residual_drift: `[2, N, K]`, likewise for the residual stream that the outputs are added to.
         output_peak: `[N]`, the largest magnitudes of the outputs.
     """
 
@@ -72,7 +73,8 @@ def gather(run: Run, path: str, wanted: Wanted, stream: Stream, exact: Stream | 
     parts, exact_parts = nnx.split(stream.module), exact and nnx.split(exact.module)
     total = None
     for index, flow in enumerate(stream.flows):
-        found = _moments(run, path, wanted, parts, flow, exact_parts, exact and exact.flows[index])
+        halves = np.array([2 * index, 2 * index + 1]) // len(stream.flows)
+        found = _moments(run, path, wanted, parts, flow, exact_parts, exact and exact.flows[index], halves)
         total = jax.block_until_ready(found if total is None else _merged(total, found))
     assert total is not None
     return total
@@ -96,9 +98,9 @@ def _advance(run: Run, parts: Any, flow: Flow) -> Flow:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _moments(
-    run: Run, path: str, wanted: Wanted, parts: Any, flow: Flow, exact_parts: Any, exact: Flow | None
+    run: Run, path: str, wanted: Wanted, parts: Any, flow: Flow, exact_parts: Any, exact: Flow | None, halves: jax.Array
 ) -> Moments:
-    """XLA drops everything that comes after the matrix."""
+    """`halves` says in which half of the data each half of this batch lies. XLA drops all that follows the matrix."""
     seen, layer = observe(run, parts, flow)[1][path], dict(layers(nnx.merge(*parts)))[path]
     assert isinstance(layer, Matrix)
     x = seen.rows
@@ -114,10 +116,16 @@ def _moments(
     elif wanted.gram:
         found["gram"] = product(x.T, x)
         if exact is not None:
-            found["drift"] = product((observe(run, exact_parts, exact)[1][path].rows - x).T, x)
+            found["drift"] = _by_halves(observe(run, exact_parts, exact)[1][path].rows - x, x, halves)
         if exact is not None and wanted.residual_drift:
-            found["residual_drift"] = product(_residual_errors(flow, exact).T, x)
+            found["residual_drift"] = _by_halves(_residual_errors(flow, exact), x, halves)
     return Moments(**found)
+
+
+def _by_halves(errors: jax.Array, x: jax.Array, halves: jax.Array) -> jax.Array:
+    pieces = zip(jnp.array_split(errors, 2), jnp.array_split(x, 2), halves, strict=True)
+    first, second = ((jnp.arange(2) == half)[:, None, None] * product(left.T, right) for left, right, half in pieces)
+    return first + second
 
 
 def _residual_errors(flow: Flow, exact: Flow) -> jax.Array:

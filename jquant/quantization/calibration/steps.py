@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 from flax import nnx
 
 from jquant import specs
+from jquant.errors import SchemeError
 from jquant.models import Transformer
 from jquant.models.block import Block
 from jquant.models.io import Output
@@ -133,9 +135,15 @@ def observe(run: Run, parts: Any, flow: Flow) -> tuple[Flow, dict[str, Seen]]:
     """Inside a trace: runs the result of `nnx.split`, and gives what each matrix saw, in the order of their calls."""
     module = nnx.merge(*parts)
     calls: dict[str, list[Seen]] = {}
+    trace = jax.extend.core.get_opaque_trace_state()
 
     def watch(path: str) -> Callable[[jax.Array, jax.Array | None], None]:
         def note(x: jax.Array, experts: jax.Array | None) -> None:
+            if jax.extend.core.get_opaque_trace_state() != trace:
+                raise SchemeError(
+                    f"Calibration cannot see the inputs of {path}, which the model calls inside a JAX transform such as "
+                    "jit or remat. Take that transform off, or quantize without data."
+                )
             rows = without_padding(x, flow).reshape(-1, x.shape[-1])
             calls.setdefault(path, []).append(Seen(rows, None if experts is None else experts.ravel()))
 
