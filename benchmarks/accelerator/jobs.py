@@ -12,7 +12,7 @@ import numpy as np
 
 import jquant
 import jquant_kernels as kernels
-from benchmarks.accelerator.weights import DTYPE, Llama, abstract_weight, random_matrix, random_model
+from benchmarks.accelerator.weights import DTYPE, ROTATED_BYTES, Llama, abstract_weight, random_matrix, random_model
 from benchmarks.accelerator.workers import Result, Turn
 from jquant.quantization import Recipe, Scheme
 from jquant_kernels import Activations, AttentionOptions, BackendName, KeyValues, QFormat, timing, tuning
@@ -110,7 +110,7 @@ def time_block(model: Llama, recipe: Recipe | None, backend: str, rows: int, tur
             return [x @ weight for x, weight in zip(inputs, weights, strict=True)]
         return [kernels.matmul(x, w, activations=recipe.activations) for x, w in zip(inputs, weights, strict=True)]
 
-    rotation = timing.Rotation(block, inputs, timing.copies_of(weights))
+    rotation = timing.Rotation(block, inputs, timing.copies_of(weights, ROTATED_BYTES))
     used = [kernels.explain(w, rows, DTYPE, recipe.activations).kernel if recipe else "xla" for w in weights]
     with turn.quiet():
         return {"seconds": rotation.seconds(), "bytes": sum(weight.nbytes for weight in weights), "kernels": used}

@@ -55,7 +55,7 @@ def problems(results: dict[str, list[Result]]) -> Iterator[str]:
 def lines(results: dict[str, list[Result]]) -> Iterator[str]:
     yield from problems(results)
     (device,), seconds = results["device"], _block_seconds(results)
-    yield f"\n{device['kind']}, jax {device['versions']['jax']}: copies {device['copy_bytes_per_second'] / 1e9:.0f} GB/s"
+    yield f"\n{device['kind']} copies {device['copy_bytes_per_second'] / 1e9:.0f} GB/s; jax {device['versions']['jax']}"
     passed, faults = (sum(len(job.get(key, ())) for job in results["checks"]) for key in ("passed", "faults"))
     yield f"Variants: {passed} agree with the reference, {faults} do not."
     for phase, jobs in results.items():

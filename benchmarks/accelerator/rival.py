@@ -3,7 +3,7 @@
 import importlib.util
 from typing import Any
 
-from benchmarks.accelerator.weights import Llama
+from benchmarks.accelerator.weights import ROTATED_BYTES, Llama
 from benchmarks.accelerator.workers import Result, Turn
 from jquant_kernels import resolve_backend, timing
 
@@ -30,7 +30,8 @@ def time_torch_block(model: Llama, rows: int, turn: Turn) -> Result:
 
     copies = [[random_weight(*shape) for shape in model.matrices]]
     size = sum(leaf.nbytes for weight in copies[0] for leaf in weight)
-    copies += [[random_weight(*shape) for shape in model.matrices] for _ in range(timing.copies_needed(size) - 1)]
+    more = timing.copies_needed(size, ROTATED_BYTES) - 1
+    copies += [[random_weight(*shape) for shape in model.matrices] for _ in range(more)]
     inputs = [torch.randn(rows, shape[1], dtype=torch.bfloat16, device=device) for shape in model.matrices]
     multiply = torch._weight_int4pack_mm if on_gpu else torch._weight_int4pack_mm_for_cpu
     rotation = copies * timing.passes()

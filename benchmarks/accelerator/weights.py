@@ -19,6 +19,8 @@ from jquant_kernels import BackendName, QArray, QFormat
 from jquant_kernels.samples import OUTPUT_PERIOD, random_block, random_values, repeated
 
 DTYPE = jnp.dtype(jnp.bfloat16)
+# Enough blocks to a turn of the timing loop that its own few launches do not count.
+ROTATED_BYTES = 1 << 30
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

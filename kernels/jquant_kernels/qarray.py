@@ -168,8 +168,11 @@ class QArray:
 def _check_unsigned(name: str, array: AnyArray, bits: int) -> None:
     if not jnp.issubdtype(array.dtype, jnp.unsignedinteger):
         raise OperandError(f"{name} must have an unsigned integer dtype, not {array.dtype}.")
-    if not isinstance(array, jax.core.Tracer) and array.dtype.itemsize * 8 > bits and int(array.max()) >> bits:
-        raise OperandError(f"{name} must fit in {bits} bits, but the largest is {array.max()}.")
+    if isinstance(array, jax.core.Tracer) or array.dtype.itemsize * 8 <= bits:
+        return
+    # On the host, since inside a trace even a concrete array's maximum would be traced.
+    if (largest := int(np.asarray(array).max())) >> bits:
+        raise OperandError(f"{name} must fit in {bits} bits, but the largest is {largest}.")
 
 
 def _per_group(name: str, array: AnyArray, shape: tuple[int, ...], *, is_float: bool) -> AnyArray:

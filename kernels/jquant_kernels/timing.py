@@ -36,9 +36,9 @@ def seconds(function: Callable[[], Any]) -> float:
     return statistics.median(sample(1 + int(_SAMPLE_SECONDS / first)) for _ in range(_SAMPLES))
 
 
-def copies_needed(size: int) -> int:
+def copies_needed(size: int, total: int = ROTATED_BYTES) -> int:
     """How many copies of `size` bytes to rotate through. Each is unrolled into the program, which bounds them."""
-    return min(-(-ROTATED_BYTES // size), 4 if jax.default_backend() == "cpu" else 64)
+    return min(-(-total // size), 4 if jax.default_backend() == "cpu" else 64)
 
 
 def passes() -> int:
@@ -46,8 +46,8 @@ def passes() -> int:
     return 1 if jax.default_backend() == "cpu" else 16
 
 
-def copies_of(weights: Any) -> list[Any]:
-    count = copies_needed(sum(leaf.nbytes for leaf in jax.tree.leaves(weights)))
+def copies_of(weights: Any, total: int = ROTATED_BYTES) -> list[Any]:
+    count = copies_needed(sum(leaf.nbytes for leaf in jax.tree.leaves(weights)), total)
     return [weights, *(repeated(weights, weights) for _ in range(count - 1))]
 
 
@@ -77,9 +77,8 @@ class Rotation:
 def _depending_on(inputs: Any, results: Any) -> Any:
     """`inputs`, such that a compiler cannot know it before `results`, and so cannot lift a call out of the loop."""
     failed = jnp.isnan(jax.tree.leaves(results)[0].ravel()[0])
-
-    def touch(leaf: jax.Array) -> jax.Array:
-        first = (0,) * leaf.ndim
-        return leaf.at[first].set(jnp.where(failed, jnp.zeros((), leaf.dtype), leaf[first]))
-
-    return jax.tree.map(touch, inputs)
+    (leaf, *others), tree = jax.tree.flatten(inputs)
+    first = (0,) * leaf.ndim
+    # One leaf, since each costs a launch. The barrier ties the others to it.
+    touched = leaf.at[first].set(jnp.where(failed, jnp.zeros((), leaf.dtype), leaf[first]))
+    return jax.tree.unflatten(tree, [touched, *others])

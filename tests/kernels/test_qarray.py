@@ -77,6 +77,12 @@ def test_every_format_means_what_it_says(format):
     np.testing.assert_allclose(product, x @ expected.T, atol=1e-5)
 
 
+def test_concrete_codes_can_be_packed_inside_a_trace():
+    codes, order = jax.device_put((np.array([[1, 15]], np.uint8), np.array([1, 0])))
+    weight = jax.jit(lambda scale: QArray.from_codes(codes, scale, QFormat(bits=4), order=order))(2.0)
+    np.testing.assert_array_equal(decoded(jax.device_get(weight)), [[14, -14]])
+
+
 def test_a_scalar_is_a_scale_for_the_whole_tensor():
     weight = QArray.from_codes(np.array([[0, 255], [128, 130]], np.uint8), np.float64(0.5), QFormat(bits=8))
     np.testing.assert_array_equal(decoded(weight), [[-64, 63.5], [0, 1]])

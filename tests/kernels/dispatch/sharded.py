@@ -1,4 +1,4 @@
-"""Runs a tensor-parallel layer under `shard_map`. A script, since virtual devices must be asked for before JAX starts."""
+"""A tensor-parallel layer under `shard_map`. A script, since virtual devices must be asked for before JAX starts."""
 
 import jax
 import jax.numpy as jnp

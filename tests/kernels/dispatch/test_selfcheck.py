@@ -115,7 +115,7 @@ def every_operation(backend):
 @pytest.mark.parametrize(
     ("backend", "count"),
     [
-        ("cpu", 7),
+        pytest.param("cpu", 7, marks=pytest.mark.slow),
         pytest.param("tpu", 5, marks=pytest.mark.slow),
         pytest.param("gpu", 5, marks=pytest.mark.gpu_interpreter),
     ],
