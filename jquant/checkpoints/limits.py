@@ -66,8 +66,6 @@ def _check_size(name: str, value: float) -> None:
 
 def _contradiction(spec: specs.Spec) -> str | None:
     match spec:
-        case specs.SelfAttention() if not spec.num_kv_heads or spec.num_heads % spec.num_kv_heads:
-            return f"{spec.num_heads} attention heads cannot share {spec.num_kv_heads} key heads"
         case specs.SelfAttention(position=specs.Rotary(frequencies=pairs)) if 2 * len(pairs) > spec.head_dim:
             return f"it rotates {2 * len(pairs)} features of heads that have {spec.head_dim}"
         case specs.SelfAttention(position=specs.Alibi(slopes=slopes)) if len(slopes) != spec.num_heads:

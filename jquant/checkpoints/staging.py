@@ -27,6 +27,8 @@ class SaveError(JQuantError):
 def staged(folder: Path) -> Iterator[Path]:
     """An empty folder for the new files, which `commit` moves into `folder`. Only one writer has it at a time."""
     staging, is_new = folder / _STAGING, not folder.exists()
+    if staging.is_symlink():
+        raise SaveError(f"{staging} is a link, which jquant did not make; remove it, or choose another folder.")
     try:
         staging.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(staging / "lock", timeout=0):

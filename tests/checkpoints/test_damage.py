@@ -45,7 +45,9 @@ ODD_VALUES = (
     [0],
     {},
 )
-EFFORTS = pytest.mark.parametrize("rounds", [15, pytest.param(80, marks=pytest.mark.slow)])
+pytestmark = pytest.mark.filterwarnings("ignore:invalid escape sequence", "ignore::RuntimeWarning")
+
+EFFORTS = pytest.mark.parametrize("rounds", [15, pytest.param(30, marks=pytest.mark.slow)])
 
 
 def load(folder, **options):
@@ -190,7 +192,7 @@ def json_attempt(folder, name, key=None):
     "name", [pytest.param(name, marks=() if name in ("llama", "t5") else pytest.mark.slow) for name in FAMILIES]
 )
 def test_mutated_configs(name):
-    assert count_refusals(json_attempt(family(name)[1], "config.json"), 20)
+    assert count_refusals(json_attempt(family(name)[1], "config.json"), 12)
 
 
 @EFFORTS

@@ -244,6 +244,10 @@ def test_a_folder_cannot_have_files_outside_it_deleted(earlier, tmp_path):
     assert (tmp_path / "outside").exists() and not (folder / ".jquant-staging").exists()
 
 
+def attention(manifest):
+    return manifest["spec"]["decoder"]["blocks"][0]["stages"][0]["branches"][0]["body"]
+
+
 @pytest.mark.parametrize(
     ("change", "error", "named"),
     [
@@ -252,6 +256,8 @@ def test_a_folder_cannot_have_files_outside_it_deleted(earlier, tmp_path):
         (lambda m: m["spec"]["head"].update(type="Path"), CheckpointError, "'Path' for spec.head"),
         (lambda m: m["spec"]["vocabulary"].update(size=10**9), CheckpointError, "limit is"),
         (lambda m: m["spec"]["vocabulary"].update(size=41), CheckpointError, "config implies"),
+        (lambda m: attention(m).update(num_kv_heads=3), CheckpointError, "3 key heads"),
+        (lambda m: attention(m).update(num_kv_heads=0), CheckpointError, "damaged"),
         (lambda m: m["quantized"]["embedding"].update(sparse=True), CheckpointError, "sparse"),
         (lambda m: m["shards"].append("jquant-00009.safetensors"), CheckpointError, "00009.* is missing"),
         (lambda m: m["shards"].append("../other.safetensors"), CheckpointError, "outside its folder"),

@@ -67,5 +67,5 @@ def _read_spec(content: dict[str, Any], kind: type, place: str) -> specs.Spec:
     values = {name: _read(content[name], hint, f"{place}.{name}") for name, hint in fields.items() if name in content}
     try:
         return kind(**values)
-    except TypeError as error:
-        raise CheckpointError(f"{place} is incomplete, so it is damaged: {error}") from error
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{place} is incomplete or contradicts itself, so it is damaged: {error}") from error
