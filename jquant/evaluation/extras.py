@@ -14,5 +14,5 @@ def require(module: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise MissingExtraError(
-            f"{purpose} needs {error.name}, which is not installed. Install the extra: pip install 'jquant[eval]'."
+            f"{purpose} needs {error.name}, which is not installed. In jquant's checkout: pip install '.[eval]'"
         ) from error

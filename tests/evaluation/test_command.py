@@ -136,4 +136,4 @@ def test_a_mistake_gives_one_line(arguments, message):
 def test_a_missing_library_names_the_extra(module, arguments, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     result = run("text.txt", *arguments.split())
-    assert result.exit_code == 1 and module in result.stderr and "jquant[eval]" in result.stderr
+    assert result.exit_code == 1 and module in result.stderr and "pip install '.[eval]'" in result.stderr
