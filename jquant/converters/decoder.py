@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from jquant import specs
 from jquant.converters.registry import Checkpoint, Conversion
 from jquant.converters.rules import Rule, each_block
+from jquant.converters.settings import require
 from jquant.converters.vocabulary import shared_table
 
 _PLAIN_HEAD = specs.LanguageHead(tied=False)
@@ -33,6 +34,8 @@ def decoder(
     ignored: tuple[str, ...] = (),
 ) -> Conversion:
     """A decoder whose embedding `table`, list of `layers` and `output` matrix have those names in the checkpoint."""
+    require(checkpoint.config, is_causal=True)
+    require(checkpoint.written, is_causal=True)
     shared = shared_table(checkpoint, (table,), output, head, biases=(f"{output}.bias",))
     stack = specs.StackSpec(
         width=width,

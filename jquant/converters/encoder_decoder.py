@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from jquant import specs
 from jquant.converters.registry import Checkpoint, Conversion
 from jquant.converters.rules import Rule
-from jquant.converters.settings import first_present
+from jquant.converters.settings import first_present, require
 from jquant.converters.vocabulary import shared_table
 
 
@@ -32,6 +32,7 @@ def encoder_decoder(
     ignored: tuple[str, ...] = (),
 ) -> Conversion:
     """Two stacks and a language head. The encoder has a table of its own only if the file holds one that differs."""
+    require(checkpoint.config, is_causal=True)
     tensors, size = checkpoint.tensors, checkpoint.config.vocab_size
     source, bias = "encoder.embed_tokens", "final_logits_bias"
     tables = ("decoder.embed_tokens", "shared", source)

@@ -114,63 +114,62 @@ def _rope(kind, **extra):
 
 
 def _switches(family, *switches, **shared):
-    base = FAMILIES[family].switched(**shared)
+    """A case for each dict. One case may hold several settings, since each case costs four compilations."""
     for switch in switches:
-        label = "+".join(
-            value.get("rope_type", name) if isinstance(value, dict) else name for name, value in switch.items()
-        )
-        yield f"{family}-{label}", base.switched(**switch)
+        label = "+".join(v.get("rope_type", name) if isinstance(v, dict) else name for name, v in switch.items())
+        yield f"{family}-{label}", FAMILIES[family].switched(**shared).switched(**switch)
 
 
 _UNTIED, _TIED = {"tie_word_embeddings": False}, {"tie_word_embeddings": True}
-_GROUPED = {"new_decoder_architecture": True, "num_kv_heads": 2}
 _LOCAL_AND_GLOBAL = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e5},
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
 }
+_CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 2.0}
+_WIDE = {"original_max_position_embeddings": 16}
 
 SWITCHES = [
-    *_switches("llama", _TIED, {"attention_bias": True}, {"mlp_bias": True}, {"head_dim": 32}, {"hidden_act": "gelu"}),
-    *_switches("llama", {"rms_norm_eps": 0.1}, {"num_key_value_heads": 1}, _rope("default", rope_theta=5e5)),
-    *_switches("llama", _rope("linear"), _rope("llama3"), _rope("yarn"), _rope("yarn", attention_factor=1.5)),
+    *_switches("llama", _TIED, {"attention_bias": True, "mlp_bias": True}, {"head_dim": 32, "num_key_value_heads": 1}),
+    *_switches("llama", {"rms_norm_eps": 0.1, "hidden_act": "gelu"} | _rope("default", rope_theta=5e5)),
+    *_switches("llama", _rope("linear"), _rope("llama3"), _rope("yarn", attention_factor=1.5)),
     *_switches("llama", _rope("yarn", mscale=2.0, mscale_all_dim=0.5, beta_fast=4.0, beta_slow=0.1, truncate=False)),
     *_switches("mistral", {"sliding_window": 3}),
-    *_switches("phi3", {"sliding_window": 3}, {"partial_rotary_factor": 0.5}),
-    *_switches(
-        "phi3", _rope("longrope", original_max_position_embeddings=16) | {"original_max_position_embeddings": 16}
-    ),
+    *_switches("phi3", {"sliding_window": 3, "partial_rotary_factor": 0.5}),
+    *_switches("phi3", _rope("longrope", **_WIDE), **_WIDE),
     *_switches("qwen2", {"use_sliding_window": True}, sliding_window=3, max_window_layers=1, num_hidden_layers=2),
     *_switches("qwen3", {"attention_bias": True}),
-    *_switches("gemma2", {"attn_logit_softcapping": 2.0}, {"final_logit_softcapping": 2.0}),
-    *_switches("gemma3_text", {"rope_parameters": _LOCAL_AND_GLOBAL}),
-    *_switches("mixtral", {"num_experts_per_tok": 1}, {"sliding_window": 3}),
-    *_switches("qwen3_moe", {"norm_topk_prob": True}, {"mlp_only_layers": [0]}),
-    *_switches("qwen3_moe", {"decoder_sparse_step": 2}, num_hidden_layers=2),
-    *_switches("phi", {"qk_layernorm": True}, {"partial_rotary_factor": 0.25}, _TIED),
-    *_switches("gpt2", {"scale_attn_weights": False}, _UNTIED),
+    *_switches("gemma2", _CAPS | {"query_pre_attn_scalar": 12, "sliding_window": 5}),
+    *_switches("gemma3_text", {"rope_parameters": _LOCAL_AND_GLOBAL, "final_logit_softcapping": 2.0}),
+    *_switches("mixtral", {"num_experts_per_tok": 1, "sliding_window": 3}),
+    *_switches("qwen3_moe", {"mlp_only_layers": [0]}),
+    *_switches("qwen3_moe", {"decoder_sparse_step": 2, "norm_topk_prob": True}, num_hidden_layers=2),
+    *_switches("phi", {"qk_layernorm": True, "partial_rotary_factor": 0.25}, _TIED),
+    *_switches("gpt2", {"scale_attn_weights": False} | _UNTIED),
     *_switches("gpt2", {"scale_attn_by_inverse_layer_idx": True}, n_layer=2),
-    *_switches("gpt_bigcode", {"multi_query": False}, {"scale_attn_weights": False}),
+    *_switches("gpt_bigcode", {"multi_query": False, "scale_attn_weights": False}),
     *_switches("gptj", {"rotary_dim": 16}),
     *_switches("codegen", {"n_head": 8}),
-    *_switches("gpt_neox", {"use_parallel_residual": False}, {"rotary_pct": 1.0}, {"attention_bias": False}),
-    *_switches("opt", {"do_layer_norm_before": False}, {"word_embed_proj_dim": 32}, {"enable_bias": False}),
-    *_switches("opt", {"_remove_final_layer_norm": True}, {"layer_norm_elementwise_affine": False}),
+    *_switches("gpt_neox", {"use_parallel_residual": False, "rotary_pct": 1.0, "attention_bias": False}),
+    *_switches("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
+    *_switches(
+        "opt", {"_remove_final_layer_norm": True}, {"layer_norm_elementwise_affine": False, "enable_bias": False}
+    ),
     *_switches("bloom", {"num_attention_heads": 6}, hidden_size=96),
-    *_switches("mpt", {"attn_config": {"clip_qkv": 1.0}}, {"attn_config": {"softmax_scale": 0.5}}),
-    *_switches("mpt", {"num_attention_heads": 6}, hidden_size=96),
-    *_switches("falcon", {"alibi": True}, {"multi_query": False}, {"parallel_attn": False}, {"bias": True}, _GROUPED),
-    *_switches("falcon", {"num_ln_in_parallel_attn": 1}, **_GROUPED),
-    *_switches("t5", {"feed_forward_proj": "gated-gelu"}, _UNTIED, {"num_layers": 2, "num_decoder_layers": 2}),
-    *_switches("umt5", {"num_layers": 2, "num_decoder_layers": 2}, _UNTIED),
-    *_switches("bart", {"scale_embedding": True}, _UNTIED, {"decoder_attention_heads": 2}),
-    *_switches("marian", {"scale_embedding": True}, {"activation_function": "swish"}),
-    *_switches("marian", {"share_encoder_decoder_embeddings": False, "decoder_vocab_size": 140}),
+    *_switches("mpt", {"attn_config": {"clip_qkv": 1.0}}),
+    *_switches("mpt", {"num_attention_heads": 6, "attn_config": {"softmax_scale": 0.5}}, hidden_size=96),
+    *_switches("falcon", {"alibi": True, "bias": True}, {"multi_query": False, "parallel_attn": False}),
+    *_switches("falcon", {"new_decoder_architecture": True}, num_kv_heads=2),
+    *_switches("falcon", {"num_ln_in_parallel_attn": 1}, new_decoder_architecture=True, num_kv_heads=2),
+    *_switches("t5", {"feed_forward_proj": "gated-gelu"} | _UNTIED, {"num_layers": 2}),
+    *_switches("umt5", {"num_layers": 2} | _UNTIED),
+    *_switches("bart", {"scale_embedding": True, "decoder_attention_heads": 2}, _UNTIED),
+    *_switches("marian", {"scale_embedding": True, "activation_function": "swish"}),
+    *_switches("marian", {"decoder_vocab_size": 140}, share_encoder_decoder_embeddings=False),
     *_switches("m2m_100", {"scale_embedding": False}),
-    *_switches("wav2vec2", {"do_stable_layer_norm": True}, {"feat_extract_norm": "layer", "conv_bias": True}),
-    *_switches("wav2vec2", {"num_conv_pos_embeddings": 7}),
-    *_switches("wav2vec2", {"adapter_attn_dim": 16}, do_stable_layer_norm=True),
-    *_switches("wav2vec2-bert", {"position_embeddings_type": None}, {"add_adapter": True}),
+    *_switches("wav2vec2", {"do_stable_layer_norm": True, "feat_extract_norm": "layer", "conv_bias": True}),
+    *_switches("wav2vec2", {"adapter_attn_dim": 16, "num_conv_pos_embeddings": 7}, do_stable_layer_norm=True),
+    *_switches("wav2vec2-bert", {"position_embeddings_type": None, "add_adapter": True}),
     *_switches("wav2vec2-bert", {"use_intermediate_ffn_before_adapter": True}, add_adapter=True, output_hidden_size=32),
-    *_switches("bert", _UNTIED, {"hidden_act": "relu"}),
-    *_switches("roberta", {"pad_token_id": 2}, {"hidden_act": "relu"}),
+    *_switches("bert", _UNTIED | {"hidden_act": "relu"}),
+    *_switches("roberta", {"pad_token_id": 2, "hidden_act": "relu"}),
 ]

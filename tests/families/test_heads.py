@@ -70,6 +70,11 @@ def test_a_masked_language_model_gives_hidden_states_too():
     assert_fields_match(jquant.load(folder)(**inputs), harness.alone(reference.bert, inputs), HIDDEN)
 
 
+def test_a_bare_encoder_that_is_called_a_masked_language_model():
+    _, folder = harness.checkpoint(FAMILIES["roberta"].with_head("RobertaModel"))
+    harness.assert_same_model(harness.rewritten(folder, architectures=["RobertaForMaskedLM"]), folder)
+
+
 def test_the_pooler_may_be_absent():
     model = jquant.load(harness.rewritten(harness.family("roberta")[1], architectures=["RobertaModel"]))
     assert model.head is None

@@ -17,8 +17,8 @@ def test_matches_transformers(case):
     reference, folder = harness.checkpoint(case)
     inputs = harness.batch(reference.config)
     expected = harness.expected(reference, inputs)
-    if case.switch:
-        assert_switch_matters(case, reference, inputs, expected)
+    for setting in case.switch:
+        assert_matters(setting, case, reference, inputs, expected)
 
     model = jquant.load(folder)
     harness.assert_close(harness.real(model(**inputs)), expected)
@@ -30,12 +30,13 @@ def test_matches_transformers(case):
         assert 1e-4 < error < limit
 
 
-def assert_switch_matters(case, reference, inputs, expected):
-    """Without the switch, the same weights, wherever they still fit, give other logits."""
-    plain = tiny.build(case.architecture, **case.base)
+def assert_matters(setting, case, reference, inputs, expected):
+    """Without this setting, the same weights, wherever they still fit, give other logits."""
+    others = {name: value for name, value in case.switch.items() if name != setting}
+    plain = tiny.build(case.architecture, **case.base | others)
     shapes = {name: tensor.shape for name, tensor in plain.state_dict().items()}
     fitting = {name: tensor for name, tensor in reference.state_dict().items() if shapes.get(name) == tensor.shape}
-    if case.switch.get("tie_word_embeddings"):
+    if setting == "tie_word_embeddings" and case.switch[setting]:
         del fitting["lm_head.weight"]
     plain.load_state_dict(fitting, strict=False)
     unswitched = harness.expected(plain, inputs)

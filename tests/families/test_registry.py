@@ -55,6 +55,10 @@ def test_the_documented_family_of_ones_own():
 
 REFUSED = [
     ("llama", {"hidden_act": "mish"}, "mish"),
+    ("llama", {"is_causal": False}, "is_causal"),
+    ("gemma3", {"is_causal": False}, "is_causal"),
+    ("bart", {"is_causal": False}, "is_causal"),
+    ("bert", {"is_causal": True}, "is_causal"),
     ("llama", {"rope_interleaved": True}, "rope_interleaved"),
     ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
     ("llama", {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}}, "mrope_section"),

@@ -89,10 +89,13 @@ def _convert(
 ) -> Conversion:
     config, width, norm = checkpoint.config, checkpoint.config.hidden_size, tokens.norm
     assert norm is not None
-    require(config, is_decoder=False, add_cross_attention=False, position_embedding_type="absolute")
+    require(config, is_decoder=False, is_causal=False, add_cross_attention=False, position_embedding_type="absolute")
     own = attention(width, config.num_attention_heads, causal=False)
     blocks = (specs.post_norm(norm, attention=own, feed_forward=body),) * config.num_hidden_layers
     dense, head_norm, output = layout.masked
+    if checkpoint.task == "language" and not any(name in checkpoint.tensors for name in layout.masked):
+        # Sentence-embedding checkpoints often keep the class name of the model that they were trained from.
+        checkpoint = dataclasses.replace(checkpoint, task="bare")
     transform = specs.Transform(width=width, activation=activation(masked_activation), norm=norm)
     masked = specs.LanguageHead(tied=False, bias=True, transform=transform)
     biases = (f"{output}.bias", *layout.masked_bias)
