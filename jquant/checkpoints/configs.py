@@ -1,5 +1,6 @@
 """Configs and tokenizers through transformers, which knows each family's defaults. No checkpoint's code is run."""
 
+import fnmatch
 import functools
 import logging
 from types import ModuleType
@@ -7,6 +8,11 @@ from typing import Any
 
 from jquant.checkpoints.files import Files
 from jquant.errors import CheckpointError, ModelNotFoundError
+
+TOKENIZER_FILES = (
+    *("tokenizer*.json", "tokenizer.model*", "*vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "dict.txt"),
+    *("tekken.json", "*.tiktoken", "spiece.model", "sentencepiece*.model", "spm.model", "*.spm"),
+)
 
 
 @functools.cache
@@ -50,6 +56,9 @@ def generation_settings(generation: dict[str, Any] | None, config: dict[str, Any
 
 
 def load_tokenizer(files: Files) -> Any:
+    absent = CheckpointError(f"{files.source} has no tokenizer files, such as tokenizer.json.")
+    if files.is_listed and not any(fnmatch.filter(files.names_in(""), glob) for glob in TOKENIZER_FILES):
+        raise absent
     try:
         tokenizer = import_transformers().AutoTokenizer.from_pretrained(
             files.source,
@@ -62,5 +71,5 @@ def load_tokenizer(files: Files) -> Any:
         raise CheckpointError(f"The tokenizer of {files.source} does not load: {error}") from error
     # Without its files, transformers builds a tokenizer that knows only the special tokens.
     if len(tokenizer) <= len(tokenizer.get_added_vocab()):
-        raise CheckpointError(f"{files.source} has no tokenizer files, such as tokenizer.json.")
+        raise absent
     return tokenizer

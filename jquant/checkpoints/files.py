@@ -76,6 +76,10 @@ class Files:
     def is_folder(self) -> bool:
         return Path(self.source).is_absolute()
 
+    @property
+    def is_listed(self) -> bool:
+        return self.is_folder or self.listing is not None
+
     def find(self, name: str) -> Path | None:
         """The file on this machine, or None if the checkpoint certainly has none of that name."""
         check_inside(name, self.source)

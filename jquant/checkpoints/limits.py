@@ -70,8 +70,6 @@ def _contradiction(spec: specs.Spec) -> str | None:
             return f"it rotates {2 * len(pairs)} features of heads that have {spec.head_dim}"
         case specs.SelfAttention(position=specs.Alibi(slopes=slopes)) if len(slopes) != spec.num_heads:
             return f"it has {len(slopes)} slopes for {spec.num_heads} heads"
-        case specs.Experts() if not 0 < spec.top_k <= spec.count:
-            return f"it picks {spec.top_k} of {spec.count} experts"
         case specs.Branch() if not re.fullmatch(r"[a-z][a-z0-9_]*", spec.name):
             return f"{spec.name!r:.40} is no name for a branch"
         case specs.ModelSpec(encoder=None, decoder=None):

@@ -7,14 +7,14 @@ from jquant.checkpoints.tensors import LazyTensor, open_safetensors
 from jquant.checkpoints.torch_files import open_torch_file
 from jquant.errors import CheckpointError, ModelNotFoundError
 
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 def open_file(path: Path) -> dict[str, LazyTensor]:
     return open_safetensors(path) if path.suffix == ".safetensors" else open_torch_file(path)
 
 
-def open_tensors(files: Files, names: tuple[str, ...] = _WEIGHTS) -> dict[str, LazyTensor]:
+def open_tensors(files: Files, names: tuple[str, ...] = WEIGHTS) -> dict[str, LazyTensor]:
     """The tensors behind the first of `names` that the checkpoint has."""
     unreachable = None
     for name in names:

@@ -78,7 +78,8 @@ class OpenFile:
         return CheckpointError(f"{self.path} is truncated or damaged; download it again.")
 
 
-def open_safetensors(path: Path) -> dict[str, LazyTensor]:
+def open_safetensors(path: Path, digest: str | None = None) -> dict[str, LazyTensor]:
+    """With a `digest`, the file's metadata must name the same one."""
     file = OpenFile(path)
     length = int(file.read(0, 8).view("<u8")[0])
     try:
@@ -89,7 +90,9 @@ def open_safetensors(path: Path) -> dict[str, LazyTensor]:
         header = json.loads(file.read(8, length).tobytes())
     except (safetensors.SafetensorError, OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not a whole safetensors file ({error!s:.200}); download it again.") from error
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None)
+    if digest is not None and metadata != {"digest": digest}:
+        raise CheckpointError(f"{path} belongs to another save than the manifest beside it; copy the folder again.")
 
     def read(name: str) -> np.ndarray:
         entry = header[name]

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from jquant.checkpoints.linear import Linear, concatenate, split_experts
 from jquant.checkpoints.saved.writer import ReadyLayer
 from jquant.converters.rules import Fused, Rule, evaluate, source_names
-from jquant.errors import CheckpointError, UnsupportedModelError
+from jquant.errors import CheckpointError, SchemeError, UnsupportedModelError
 from jquant.loading.opening import Opened
 from jquant.models import Transformer
 from jquant.nn.dense import ExpertDense, Matrix
@@ -59,6 +59,8 @@ def converted_layers(
     targets = dict(layers(model))
     rules = checked_rules(targets, opened)
     recipes = {} if scheme is None else scheme.recipes(model, source_modules(rules, opened))
+    if scheme is not None and not recipes:
+        raise SchemeError("The scheme quantizes no layer of this model; check its rules, or load without it.")
     producers = direct_producers(opened.spec) if opened.keeps_rounded_inputs else {}
 
     def read(path: str, recipe: Recipe | None = None, importance: np.ndarray | None = None) -> Linear:
@@ -71,6 +73,9 @@ def converted_layers(
     def ready(path: str) -> ReadyLayer:
         layer, recipe = targets[path], recipes.get(path)
         linear = read(path, recipe, importances.get(path))
+        vectors = (linear.bias, linear.floats if len(linear.shape) == 1 else None) if recipes else ()
+        if not all(vector is None or np.isfinite(vector).all() for vector in vectors):
+            raise SchemeError(f"{linear.name} or its bias holds NaN or infinite values, so it cannot be quantized.")
         if recipe is not None:
             assert isinstance(layer, Matrix)
             weight = prepared(layer, recipe, linear.weight)

@@ -13,14 +13,14 @@ from jquant.checkpoints.configs import generation_settings, read_config
 from jquant.checkpoints.files import Files
 from jquant.checkpoints.limits import check_config
 from jquant.checkpoints.saved import layers as saved_layers
-from jquant.checkpoints.saved.manifest import Manifest, read_manifest
+from jquant.checkpoints.saved.manifest import Manifest, other_weights, read_manifest
 from jquant.checkpoints.saved.spec_json import from_json, to_json
 from jquant.checkpoints.shards import open_tensors
 from jquant.checkpoints.source import Source
 from jquant.checkpoints.tensors import LazyTensor, from_state_dict, open_safetensors
 from jquant.converters.registry import convert, find_family
 from jquant.converters.rules import Rule
-from jquant.errors import CheckpointError, InputError, SchemeError
+from jquant.errors import CheckpointError, InputError, SchemeError, UnsupportedModelError
 from jquant.models import Origin
 from jquant_kernels import Activations
 
@@ -71,6 +71,10 @@ def open_source(
     if config is not None:
         raise InputError("`config` goes with a state dict; a folder or a Hub model has its own config.json.")
     files = Files.locate(source, revision=revision, subfolder=subfolder, token=token)
+    if files.is_listed and "adapter_config.json" in files.names_in(""):
+        raise UnsupportedModelError(
+            f"{files.source} has an adapter_config.json, and adapters are not applied here; merge it into the model."
+        )
     if (manifest := read_manifest(files)) is not None:
         return _open_saved(files, manifest, needs_floats)
     return _open_foreign(read_config(files), _origin(files), files, None, needs_floats)
@@ -147,13 +151,16 @@ def _open_foreign(
 def _open_saved(files: Files, manifest: Manifest, needs_floats: bool) -> Opened:
     spec, origin = from_json(manifest.spec), _origin(files)
     _check_floats(origin, needs_floats and bool(manifest.quantized))
+    if others := other_weights(files, manifest.files):
+        raise CheckpointError(f"{files.source} holds both a model that jquant saved and {others[0]}; remove one.")
+    documents = ("config.json", "generation_config.json")
+    config, generation = (files.read_json(name) or {} for name in documents if files.require(name))
     tensors: dict[str, LazyTensor] = {}
-    for shard in manifest.shards:
-        found = open_safetensors(files.require(shard))
+    for shard, digest in manifest.shards.items():
+        found = open_safetensors(files.require(shard), digest)
         if repeated := found.keys() & tensors.keys():
             raise CheckpointError(f"{files.source} has {min(repeated)} in two shards, so it is damaged.")
         tensors |= found
-    config, generation = (files.read_json(name) or {} for name in ("config.json", "generation_config.json"))
     return Opened(
         spec=spec,
         origin=_described(origin, manifest.family, config, generation),

@@ -46,6 +46,8 @@ def save(
     expected = Transformer(model.spec, dtype=model.dtype, backend=model.backend)
     if changed := _variable_paths(model) ^ _variable_paths(expected):
         raise SaveError(f"The model differs from its spec at {min(changed)}, which would be lost; merge or undo that.")
+    if files_from is not False and not isinstance(files_from, str | os.PathLike | None):
+        raise SaveError(f"files_from is {files_from!r}; use a folder, a Hub name or False.")
     origin = model.origin if files_from is None else Origin(source=os.fspath(files_from) if files_from else None)
     try:
         companions = _companions(origin, token, ())
@@ -53,6 +55,8 @@ def save(
         raise SaveError(
             f"The model's tokenizer files cannot be reached; pass files_from=FOLDER, or False to do without. {error}"
         ) from error
+    if files_from and companions.keys() <= {"config.json", "generation_config.json"}:
+        raise SaveError(f"{files_from} has no tokenizer or processor files; pass files_from=False to do without.")
     write_folder(
         _target(folder),
         model.spec,

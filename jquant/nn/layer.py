@@ -1,13 +1,14 @@
 """The leaves of a model: modules that hold one weight and perhaps a bias."""
 
 from collections.abc import Iterator
-from typing import ClassVar, Literal, TypeAlias
+from typing import ClassVar, Literal, NoReturn, TypeAlias
 
 import jax
 import numpy as np
 from flax import nnx
 
 import jquant_kernels
+from jquant.errors import SchemeError
 from jquant.nn.rounding import rounded
 from jquant.nn.weights import Composite, HostWeight, Weight, map_matrices, parts_of
 from jquant_kernels import BackendName, QArray
@@ -17,6 +18,12 @@ Role: TypeAlias = Literal["dense", "embedding", "head"]
 
 class QParam(nnx.Variable[QArray | Composite]):
     """A quantized weight. It is no `nnx.Param`, so `nnx.grad` and optimizers leave it alone."""
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise SchemeError(
+            "This weight is quantized and cannot be read as an array; call the layer (`attend` for a tied head), or "
+            "give it a rule of None."
+        )
 
 
 class Layer(nnx.Module):

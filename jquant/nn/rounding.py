@@ -1,7 +1,7 @@
 """The rounding of activations that a checkpoint declares. Values come back as floats, on the grid."""
 
 import dataclasses
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 from jax import lax
 
+from jquant.errors import SchemeError
 from jquant_kernels.bits import AnyArray
 
 Grid: TypeAlias = Literal[
@@ -33,6 +34,9 @@ class StaticRounding:
     scale: AnyArray
     zero: AnyArray | None = None
 
+    def __post_init__(self) -> None:
+        _check_choice("grid", self.grid, Grid)
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +53,16 @@ class DynamicRounding:
     rule: RangeRule = "symmetric"
     group_size: int | None = None
     per_tensor: bool = False
+
+    def __post_init__(self) -> None:
+        _check_choice("grid", self.grid, Grid)
+        _check_choice("rule", self.rule, RangeRule)
+        if self.grid.startswith("uint") and self.rule != "asymmetric":
+            raise SchemeError(f"The grid {self.grid} has no negative values; use the rule 'asymmetric'.")
+        if self.rule == ("microscaling" if "int" in self.grid else "asymmetric"):
+            raise SchemeError(f"The rule {self.rule!r} does not fit the grid {self.grid}; use 'symmetric'.")
+        if self.group_size is not None and (type(self.group_size) is not int or self.group_size < 1 or self.per_tensor):
+            raise SchemeError(f"group_size is {self.group_size!r}; use a positive int, and none with per_tensor.")
 
 
 Rounding: TypeAlias = StaticRounding | DynamicRounding
@@ -90,6 +104,11 @@ def row_scale(x: jax.Array, rounding: Rounding) -> jax.Array:
     if isinstance(rounding, StaticRounding):
         return rounding.scale.reshape(())
     return _fit(lax.stop_gradient(x).astype(jnp.float32), rounding)[0]
+
+
+def _check_choice(name: str, value: object, choices: object) -> None:
+    if value not in get_args(choices):
+        raise SchemeError(f"Unknown {name} {value!r} for activations; use one of {', '.join(get_args(choices))}.")
 
 
 def _limits(grid: Grid) -> tuple[float, float]:

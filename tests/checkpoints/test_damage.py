@@ -95,6 +95,16 @@ def test_errors_name_the_cause(config, tensors, error, named):
         load(tiny.edited(small_llama()[1], tensors=tensors, **config))
 
 
+def test_quantizing_needs_finite_vectors_and_a_layer_to_quantize():
+    folder = tiny.edited(small_llama()[1], tensors=lambda tensors: tensors["model.norm.weight"].fill(np.nan))
+    with pytest.raises(SchemeError, match=r"model\.norm\.weight .*NaN"):
+        load(folder, quantize="int8")
+    with pytest.raises(SchemeError, match="no layer"):
+        load(small_llama()[1], quantize=jquant.Scheme(dense=None))
+    with pytest.raises(CheckpointError, match="no tokenizer files"):
+        load(small_llama()[1], quantize="int8", calibration="text.txt")
+
+
 def test_what_is_no_checkpoint_is_an_error(tmp_path):
     for source, named in ((tmp_path / "absent", "no folder"), (tmp_path, r"no config\.json"), (3, "Expected")):
         with pytest.raises(ModelNotFoundError, match=named):
@@ -217,10 +227,11 @@ def test_mutated_headers(name, rounds):
     content = path.read_bytes()
     end = 8 + int.from_bytes(content[:8], "little")
     header = json.loads(content[8:end])
+    names = sorted(header.keys() - {"__metadata__"})
 
     def attempt(rng):
         changed = copy.deepcopy(header)
-        key = rng.choice(sorted(header))
+        key = rng.choice(names)
         size, shape = np.diff(header[key]["data_offsets"]).item(), header[key]["shape"]
         # Most changes keep the file valid, so that they reach the decoders.
         match rng.randrange(5):
@@ -234,7 +245,7 @@ def test_mutated_headers(name, rounds):
                 others = {"F32": "I32", "I32": "F32", "F16": "I16", "BF16": "F16", "U8": "I8", "I64": "F64"}
                 changed[key]["dtype"] = others.get(header[key]["dtype"], "U8")
             case 4:
-                other = rng.choice(sorted(header))
+                other = rng.choice(names)
                 changed[key], changed[other] = header[other], header[key]
         text = json.dumps(changed).encode()
         path.write_bytes(len(text).to_bytes(8, "little") + text + content[end:])

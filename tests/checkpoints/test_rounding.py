@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jquant.checkpoints.linear import Linear, concatenate, split_experts
+from jquant.errors import SchemeError
 from jquant.nn import Dense
 from jquant.nn.dense import ExpertDense
 from jquant.nn.rounding import DynamicRounding, StaticRounding, rounded
@@ -55,6 +56,15 @@ def test_dynamic_scales_match_numpy_to_the_bit(rounding, expected):
     run = jax.jit(rounded)
     np.testing.assert_array_equal(run(X, rounding), expected)
     np.testing.assert_array_equal(run(0 * X, rounding), 0 * X)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"grid": "fp8"}, {"grid": "uint8"}, {"rule": "asymetric"}, {"rule": "microscaling"}, {"group_size": 0}],
+)
+def test_a_rounding_that_makes_no_sense_is_refused(options):
+    with pytest.raises(SchemeError, match=str(*options.values())):
+        DynamicRounding(**{"grid": "int8"} | options)
 
 
 def test_permuted_parts_keep_their_scales_and_pass_gradients_through():

@@ -84,7 +84,9 @@ def test_experts_come_back_bit_for_bit(name, tmp_path):
     assert_round_trip(load(quantized(family("mixtral")[1], PACKERS[name])[0]), tmp_path)
 
 
-@pytest.mark.parametrize("format", [QFormat(bits=16, zero="point"), QFormat(bits=5, group_size=8, group_axis="output")])
+@pytest.mark.parametrize(
+    "format", [QFormat(bits=16, zero="point"), QFormat(bits=5, group_size=np.int64(8), group_axis="output")]
+)
 def test_rare_formats_come_back_bit_for_bit(format, tmp_path):
     model = load(small_llama()[1])
     model.embedding.assign(random_weight(model.embedding.weight_shape, format), backend="reference")
@@ -226,6 +228,28 @@ def test_a_full_disk_leaves_the_earlier_folder_whole(earlier, tmp_path):
     assert not (tmp_path / "new").exists()
 
 
+def test_a_folder_that_is_mixed_or_incomplete_does_not_load(tmp_path):
+    model = load(small_llama()[1])
+    jquant.save(model, tmp_path / "first")
+    model.decoder.final_norm.assign(np.ones(64), backend="reference")
+    jquant.save(model, tmp_path / "second")
+    for damage, named in (
+        (lambda copy: shutil.copy(tmp_path / "second" / "jquant-00001.safetensors", copy), "another save"),
+        (lambda copy: (copy / "generation_config.json").unlink(), r"generation_config\.json .* missing"),
+        (small_llama()[0].save_pretrained, r"both .* model\.safetensors"),
+        (lambda copy: (copy / "adapter_config.json").write_text("{}"), "adapter"),
+    ):
+        damage(copy := tiny.edited(tmp_path / "first"))
+        with pytest.raises(jquant.JQuantError, match=named):
+            load(copy)
+
+
+@pytest.mark.parametrize("options", [{"files_from": True}, {"files_from": VERSION_1}, {"shard_bytes": "1GB"}])
+def test_unusable_options_are_errors(options, tmp_path):
+    with pytest.raises(SaveError, match=next(iter(options))):
+        jquant.save(load(small_llama()[1]), tmp_path, **options)
+
+
 def test_two_writers_do_not_mix(earlier):
     folder, new = earlier
     with staged(folder), pytest.raises(SaveError, match="Another process"):
@@ -259,8 +283,8 @@ def attention(manifest):
         (lambda m: attention(m).update(num_kv_heads=3), CheckpointError, "3 key heads"),
         (lambda m: attention(m).update(num_kv_heads=0), CheckpointError, "damaged"),
         (lambda m: m["quantized"]["embedding"].update(sparse=True), CheckpointError, "sparse"),
-        (lambda m: m["shards"].append("jquant-00009.safetensors"), CheckpointError, "00009.* is missing"),
-        (lambda m: m["shards"].append("../other.safetensors"), CheckpointError, "outside its folder"),
+        (lambda m: m["shards"].update({"jquant-00009.safetensors": ""}), CheckpointError, "00009.* is missing"),
+        (lambda m: m["shards"].update({"../other.safetensors": ""}), CheckpointError, "outside its folder"),
     ],
 )
 def test_a_manifest_that_is_newer_or_damaged_is_an_error(change, error, named, tmp_path):

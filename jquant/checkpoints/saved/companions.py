@@ -5,14 +5,14 @@ import posixpath
 from collections.abc import Iterable
 from pathlib import Path
 
+from jquant.checkpoints.configs import TOKENIZER_FILES
 from jquant.checkpoints.files import Files, check_inside
 from jquant.checkpoints.saved.manifest import read_manifest
 from jquant.errors import CheckpointError
 
 _PATTERNS = (
-    *("tokenizer*.json", "tokenizer.model*", "special_tokens_map.json", "added_tokens.json", "normalizer.json"),
-    *("*vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "dict.txt", "tekken.json", "*.tiktoken"),
-    *("spiece.model", "sentencepiece*.model", "spm.model", "*.spm"),
+    *TOKENIZER_FILES,
+    *("special_tokens_map.json", "added_tokens.json", "normalizer.json"),
     *("chat_template.jinja", "chat_template.json", "preprocessor_config.json", "processor_config.json"),
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
 )

@@ -8,6 +8,7 @@ import numpy as np
 
 from jquant.checkpoints.formats.base import Stored
 from jquant.checkpoints.saved.manifest import Codes, Dynamic, Manifest, PartEntry, Static
+from jquant.checkpoints.saved.spec_json import to_json
 from jquant.checkpoints.tensors import LazyTensor, LazyWeight, Tensors
 from jquant.nn.rounding import DynamicRounding, Rounding, StaticRounding
 from jquant.nn.weights import HostWeight, Part, from_parts
@@ -25,7 +26,7 @@ def part_entry(part: Part) -> PartEntry:
 
     weight, inputs, codes = part.weight, part.inputs, None
     if isinstance(weight, QArray):
-        codes = Codes(columns=weight.shape[-1], **dataclasses.asdict(weight.format))
+        codes = Codes(columns=weight.shape[-1], **{k: to_json(v) for k, v in vars(weight.format).items()})
     return PartEntry(
         codes=codes,
         has_order=getattr(weight, "order", None) is not None,
@@ -77,8 +78,6 @@ def _read_part(layer: Stored, entry: PartEntry) -> Part:
     inputs: Rounding | None
     if isinstance(entry.inputs, Dynamic):
         inputs = DynamicRounding(**entry.inputs.model_dump(exclude={"type"}))
-        if inputs.rule == "microscaling" and "int" in inputs.grid:
-            layer.contradicts("microscaling needs a float grid")
     else:
         inputs = _read_static(layer, "input", entry.inputs, (*experts, 1))
     outputs = _read_static(layer, "output", entry.outputs, (*experts, Part(weight).rows))

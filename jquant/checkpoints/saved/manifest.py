@@ -1,11 +1,13 @@
 """The content of jquant.json."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Final, Literal
 
 import pydantic
 
 from jquant.checkpoints.files import Files, check_inside
 from jquant.checkpoints.formats.base import Settings, Size
+from jquant.checkpoints.shards import WEIGHTS
 from jquant.errors import CheckpointError, UnsupportedModelError
 from jquant.nn.rounding import Grid, RangeRule
 from jquant_kernels import Activations
@@ -61,6 +63,7 @@ class LayerEntry(_Entry, frozen=True):
 class Manifest(_Entry, frozen=True):
     """Attributes:
     quantized: the layers that are more than a float array, by path.
+    shards: the digest of each, which tells it from another save's shard of that name.
     files: what jquant wrote beside the shards and this file.
     """
 
@@ -68,7 +71,7 @@ class Manifest(_Entry, frozen=True):
     family: str | None
     spec: dict[str, Any]
     quantized: dict[str, LayerEntry]
-    shards: list[str]
+    shards: dict[str, str]
     files: list[str]
 
     @property
@@ -76,10 +79,15 @@ class Manifest(_Entry, frozen=True):
         return [MANIFEST, *self.shards, *self.files]
 
 
+def other_weights(files: Files, ours: Collection[str]) -> list[str]:
+    """Another tool's weights in the same folder, which would leave it unclear which model the folder holds."""
+    return [name for name in files.names_in("") if name in WEIGHTS and name not in ours]
+
+
 def read_manifest(files: Files) -> Manifest | None:
     """None if jquant did not save these files."""
     # Whoever downloads a saved model gets the list of its files, so a cache without one holds another kind.
-    if not files.is_folder and files.listing is None:
+    if not files.is_listed:
         return None
     content = files.read_json(MANIFEST)
     if content is None:

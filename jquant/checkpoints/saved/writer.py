@@ -1,6 +1,7 @@
 """Writes a folder a shard at a time."""
 
 import dataclasses
+import hashlib
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +14,14 @@ from jquant import specs
 from jquant.checkpoints.files import Files
 from jquant.checkpoints.linear import Linear
 from jquant.checkpoints.saved.layers import part_entry, part_tensors
-from jquant.checkpoints.saved.manifest import FORMAT_VERSION, MANIFEST, LayerEntry, Manifest, read_manifest
+from jquant.checkpoints.saved.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    LayerEntry,
+    Manifest,
+    other_weights,
+    read_manifest,
+)
 from jquant.checkpoints.saved.spec_json import from_json, to_json
 from jquant.checkpoints.staging import SaveError, check_room, commit, staged
 from jquant.models.origin import Origin
@@ -43,6 +51,8 @@ def write_folder(
     shard_bytes: int,
 ) -> list[Path]:
     """Gives the files that it wrote."""
+    if not isinstance(shard_bytes, int) or shard_bytes < 1:
+        raise SaveError(f"shard_bytes is {shard_bytes!r}; use a positive number of bytes.")
     # What could not be read back is not written.
     described = to_json(from_json(to_json(spec)))
     config = {
@@ -60,6 +70,8 @@ def write_folder(
             raise SaveError(f"{folder} already holds a saved model; ask to overwrite it, or choose another folder.")
         ours = earlier.all_files if earlier else []
         check_room(folder, names, ours)
+        if others := other_weights(Files.locate(folder), ours):
+            raise SaveError(f"{folder} holds another tool's {others[0]}; choose another folder.")
         for name, path in companions.items():
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, staging / name)
@@ -95,18 +107,22 @@ def _tensors(layers: Iterable[ReadyLayer], quantized: dict[str, LayerEntry]) -> 
             yield f"{layer.path}.bias", bias
 
 
-def _write_shards(staging: Path, tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int) -> list[str]:
-    shards: list[str] = []
+def _write_shards(staging: Path, tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int) -> dict[str, str]:
+    shards: dict[str, str] = {}
     pending: dict[str, np.ndarray] = {}
 
     def flush() -> None:
-        shards.append(f"jquant-{len(shards) + 1:05}.safetensors")
+        shard, digest = f"jquant-{len(shards) + 1:05}.safetensors", hashlib.sha256()
+        for name in sorted(pending):
+            digest.update(name.encode())
+            digest.update(pending[name].view(np.uint8).data)
+        shards[shard] = digest.hexdigest()
         try:
-            safetensors.numpy.save_file(pending, staging / shards[-1])
+            safetensors.numpy.save_file(pending, staging / shard, {"digest": shards[shard]})
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from error
         # The library makes files that only their owner can read.
-        shutil.copymode(staging / "config.json", staging / shards[-1])
+        shutil.copymode(staging / "config.json", staging / shard)
         pending.clear()
 
     size = 0
