@@ -63,17 +63,19 @@ def is_text(value: Any) -> bool:
     return isinstance(value, str)
 
 
-def check_unicode(text: str) -> None:
-    """Undecodable bytes in an argument or a file name arrive as lone surrogates, which tokenizers cannot take."""
+def check_text(text: Any) -> None:
+    """Undecodable bytes in an argument arrive as lone surrogates, which tokenizers cannot take."""
+    if not isinstance(text, str):
+        raise InputError(f"Expected a text, but got {text!r:.60}.")
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"The text {text!a:.60} is not valid Unicode at character {error.start}.") from error
 
 
-def check_count(name: str, value: Any) -> None:
-    if not isinstance(value, int | np.integer) or value < 1:
-        raise InputError(f"{name} must be a whole number of 1 or more, not {value!r}.")
+def check_count(name: str, value: Any, *, least: int = 1) -> None:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}.")
 
 
 def check_finite(values: np.ndarray) -> np.ndarray:

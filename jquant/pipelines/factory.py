@@ -1,5 +1,6 @@
 """Picks the pipeline that a model's spec and files call for."""
 
+import os
 import warnings
 from typing import Any
 
@@ -7,7 +8,7 @@ from jquant import specs
 from jquant.checkpoints.configs import load_tokenizer
 from jquant.checkpoints.files import Files
 from jquant.errors import InputError
-from jquant.loading import load
+from jquant.loading.load import load
 from jquant.models import Transformer
 from jquant.pipelines.base import Pipeline, check_count
 from jquant.pipelines.encoders.answers import QuestionAnswering
@@ -50,10 +51,12 @@ def pipeline(
     Args:
         source: whatever `jquant.load` takes, or a model that it returned.
         task: one of `TASKS`. By default, the one that the model's head and files are made for.
-        tokenizer: a transformers tokenizer, in place of the checkpoint's.
+        tokenizer: a transformers tokenizer, or its Hub name or folder, in place of the checkpoint's.
         batch_size: the most items that run together.
         load_options: those of `jquant.load`.
     """
+    if source in TASKS and "model" in load_options:
+        raise InputError(f"The model comes first: pipeline({load_options['model']!r:.60}, {source!r}).")
     if task is not None and task not in TASKS:
         raise InputError(f"There is no task {task!r}. The tasks are {', '.join(TASKS)}.")
     check_count("batch_size", batch_size)
@@ -71,17 +74,23 @@ def pipeline(
         raise InputError("This speech model has no head that gives text; use a checkpoint trained for transcription.")
     if task is not None and task not in possible:
         raise InputError(f"This model cannot do {task}. It can do {', '.join(possible)}.")
-    if tokenizer is None:
-        if files is None:
-            raise InputError("This model came from no folder or repository, so pass its `tokenizer`.")
-        with warnings.catch_warnings():
-            # Marian's tokenizer asks for this package, and never uses it to tokenize.
-            warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
-            tokenizer = load_tokenizer(files)
+    if tokenizer is None and files is None:
+        raise InputError("This model came from no folder or repository, so pass its `tokenizer`.")
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = _load_tokenizer(Files.locate(tokenizer, token=token))
+    elif tokenizer is None and files is not None:
+        tokenizer = _load_tokenizer(files)
     task = task or _default_task(list(possible), files, tokenizer)
     return possible[task](
         model=model, tokenizer=tokenizer, files=files, task=task, batch_size=batch_size, progress=progress
     )
+
+
+def _load_tokenizer(files: Files) -> Any:
+    with warnings.catch_warnings():
+        # Marian's tokenizer asks for this package, and never uses it to tokenize.
+        warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
+        return load_tokenizer(files)
 
 
 def _possible_tasks(spec: specs.ModelSpec) -> dict[str, type[Pipeline]]:

@@ -33,6 +33,7 @@ def test_a_loaded_model_is_used_as_it_is():
     model = jquant.load(checkpoints.chat()[1])
     assert jquant.pipeline(model).model is model
     assert jquant.pipeline(model, tokenizer=checkpoints.byte_tokenizer()).tokenizer.chat_template is None
+    assert jquant.pipeline(model, tokenizer=checkpoints.bert()[1]).tokenizer.mask_token == "[MASK]"
     with pytest.raises(InputError, match="already loaded; pass quantize"):
         jquant.pipeline(model, quantize="int8")
     with pytest.raises(InputError, match="pass its `tokenizer`"):
@@ -44,6 +45,8 @@ def test_a_loaded_model_is_used_as_it_is():
 def test_bad_arguments_are_refused_before_loading():
     with pytest.raises(InputError, match="no task 'dance'"):
         jquant.pipeline("./absent", "dance")
+    with pytest.raises(InputError, match="model comes first"):
+        jquant.pipeline("translation", model="./absent")
     with pytest.raises(InputError, match="batch_size"):
         jquant.pipeline("./absent", batch_size=0)
 

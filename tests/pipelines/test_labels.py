@@ -68,9 +68,19 @@ def test_tags_join_into_entities():
     tags = ["B-X", "I-X", "B-X", "I-Y", "O", "I-Y", "E-Y", "I-Y", "S-Y", "NOUN", "NOUN"]
     text = " ".join("abcdefghijk")
     words = [Span(text=text[2 * i], start=2 * i, end=2 * i + 1, score=i, label=tag) for i, tag in enumerate(tags)]
-    found = [(span.text, span.label, span.score) for span in entities(text, words)]
+    found = [(span.text, span.label, span.score) for span in entities(text, words, joins_bare=False)]
     assert found[:4] == [("a b", "X", 0.5), ("c", "X", 2), ("d", "Y", 3), ("f g", "Y", 5.5)]
     assert found[4:] == [("h", "Y", 7), ("i", "Y", 8), ("j", "NOUN", 9), ("k", "NOUN", 10)]
+
+
+@pytest.mark.parametrize(("labels", "expected"), [(("X", "X", "O"), ["a b"]), (("X", "X", "X"), ["a", "b"])])
+def test_bare_labels_join_only_if_words_can_be_outside(labels, expected):
+    def favour_the_first(tensors):
+        tensors["classifier.bias"] = np.array([99, 0, 0], np.float32)
+
+    folder = checkpoints.bert("BertForTokenClassification", TAGS)[1]
+    label = jquant.pipeline(tiny.edited(folder, tensors=favour_the_first, id2label=dict(enumerate(labels))))
+    assert [span.text for span in label("a b")] == expected
 
 
 def test_words_part_at_closing_punctuation_and_in_unspaced_scripts():

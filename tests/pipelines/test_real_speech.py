@@ -70,6 +70,7 @@ def test_two_kinds_of_model_agree_on_when_each_word_is_said(clips, tmp_path):
     spelled = pipeline("facebook/wav2vec2-base-960h").transcribe(clips[0], timestamps="word")
     ours, theirs = ([word for segment in t.segments for word in segment.words] for t in (heard, spelled))
     assert heard.language == "en" and len(ours) == len(theirs)
-    gaps = [abs(word.end - other.end) for word, other in zip(ours, theirs, strict=True)]
-    print(f"word ends differ by {np.median(gaps):.3f} s in the median, and {max(gaps):.3f} s at most")
-    assert np.median(gaps) < 0.1 and max(gaps) < 0.5
+    # One model's words last until the next begins, and the other's end with their last letter, so compare middles.
+    gaps = np.array([(a.start + a.end - b.start - b.end) / 2 for a, b in zip(ours, theirs, strict=True)])
+    print(f"word middles differ by {np.median(abs(gaps)):.3f} s in the median; all: {gaps.round(2)}")
+    assert np.median(abs(gaps)) < 0.1 and abs(gaps).max() < 0.5

@@ -132,6 +132,7 @@ def test_doubtful_windows_are_tried_again(listen, monkeypatch, results, no_speec
         ({"language": "fr"}, "choose from de, en, ja"),
         ({"timestamps": "letter"}, "timestamps must be"),
         ({"prompt": "long " * 9}, "shorten it"),
+        ({"prompt": ["a"]}, "Expected a text"),
         ({"temperature": []}, "temperature is empty"),
         ({"eos_token_id": 1}, "leave it out"),
     ],

@@ -42,6 +42,12 @@ def test_a_row_ends_at_its_end_token_whatever_pads_it(chat):
     assert chat(["hi", "a longer one"], **options) == [chat("hi", max_new_tokens=1), chat("a longer one", **options)]
 
 
+def test_a_streamed_prompt_keeps_tokens_that_are_also_padding(chat):
+    options = {"chat": False, "max_new_tokens": 9, "pad_token_id": chat.tokenizer.convert_tokens_to_ids("!")}
+    streamed = "".join(piece.text for piece in chat.stream("Hi! you!", **options))
+    assert streamed == chat("Hi! you!", **options) != chat("Hi you", **options)
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
@@ -52,6 +58,8 @@ def test_a_row_ends_at_its_end_token_whatever_pads_it(chat):
         ("a", {"target_language": "de"}, "takes no languages"),
         ("a", {"num_return_sequences": 2}, "one text for each"),
         ("a", {"num_beams": "many"}, "num_beams"),
+        ("a", {"min_length": "3"}, "min_length"),
+        ([{"role": "user", "content": "a\udcff"}], {}, "refuses this conversation"),
         ("a", {"max_length": 3}, "max_length is 3"),
     ],
 )

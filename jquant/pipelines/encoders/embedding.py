@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jquant.errors import InputError
-from jquant.pipelines.base import as_items, is_text
+from jquant.pipelines.base import as_items, check_text, is_text
 from jquant.pipelines.encoders import modules
 from jquant.pipelines.encoders.reading import Reading
 
@@ -74,6 +74,7 @@ class Embedding(Reading):
         if prompt is not None:
             if name is not None:
                 raise InputError("Give a prompt or the name of one, not both.")
+            check_text(prompt)
             return prompt
         prompts, name = self._settings.get("prompts") or {}, name or self._settings.get("default_prompt_name")
         if name is not None and name not in prompts:

@@ -81,7 +81,7 @@ def transformer_settings(pipeline: Reading) -> dict[str, Any]:
     if not _listed(pipeline):
         return {}
     names = (f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta"))
-    settings = next(filter(None, map(pipeline.read_json, names)), {})
+    settings: dict[str, Any] = next(filter(None, map(pipeline.read_json, names)), {})
     if refused := [name for name in _UNSUPPORTED_SETTINGS if settings.get(name)]:
         raise UnsupportedModelError(f"The checkpoint sets {', '.join(refused)}, which is not implemented.")
     return settings

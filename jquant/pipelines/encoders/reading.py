@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jquant.errors import InputError
-from jquant.pipelines.base import Pipeline, as_items, check_finite, check_unicode, is_text
+from jquant.pipelines.base import Pipeline, as_items, check_finite, check_text, is_text
 from jquant.pipelines.batching import batches
 
 Pair: TypeAlias = tuple[str, str]
@@ -34,7 +34,7 @@ class Reading(Pipeline):
         """A row for each item. Those longer than the model's limit are an error, unless `cut_at` shortens them."""
         for item in items:
             for text in [item] if isinstance(item, str) else item:
-                check_unicode(text)
+                check_text(text)
         if not items:
             return []
         encoded = self.tokenizer(list(items), truncation=cut_at is not None, max_length=cut_at, verbose=False)
@@ -60,7 +60,7 @@ class Reading(Pipeline):
                     yield index, check_finite(result[: len(ids[index])] if result.ndim > 1 else result)
                 bar.update(len(batch.indices))
 
-    def logits(self, *inputs: np.ndarray, **named: np.ndarray) -> Any:
+    def logits(self, *inputs: np.ndarray, **named: Any) -> Any:
         return self.model(*inputs, **named).logits
 
     def labels(self, count: int) -> list[str]:

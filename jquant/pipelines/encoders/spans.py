@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jquant.errors import InputError, UnsupportedModelError
-from jquant.pipelines.base import check_unicode
+from jquant.pipelines.base import check_text
 from jquant.pipelines.encoders.reading import Reading, Row
 from jquant.pipelines.scripts import is_punctuation, starts_unspaced
 
@@ -63,7 +63,7 @@ class SpanReading(Reading):
             raise UnsupportedModelError(f"{self.task} needs a tokenizer.json, which tells where each token lies.")
         texts = (text,) if question is None else (question, text)
         for part in texts:
-            check_unicode(part)
+            check_text(part)
         encoded = self.tokenizer(*texts, return_offsets_mapping=True, verbose=False)
         inside = [position for position, part in enumerate(encoded.sequence_ids()) if part == len(texts) - 1]
         body = slice(inside[0], inside[-1] + 1) if inside else slice(0, 0)

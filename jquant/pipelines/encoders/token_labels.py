@@ -27,7 +27,11 @@ class TokenLabelling(SpanReading):
         in_order = (outputs[index] for index in range(len(rows)))
         results = [self._words(document, in_order) for document in documents]
         if group:
-            results = [list(entities(text, words)) for text, words in zip(items, results, strict=True)]
+            # A model that has no label for "outside" tags every word, as with parts of speech.
+            joins_bare = "O" in (self.config.get("id2label") or {}).values()
+            results = [
+                list(entities(text, words, joins_bare=joins_bare)) for text, words in zip(items, results, strict=True)
+            ]
         return results[0] if single else results
 
     def _words(self, document: Document, outputs: Iterator[np.ndarray]) -> list[Span]:
@@ -48,13 +52,14 @@ class TokenLabelling(SpanReading):
         return [span for span in spans if span.text]
 
 
-def entities(text: str, words: list[Span]) -> Iterator[Span]:
+def entities(text: str, words: list[Span], *, joins_bare: bool) -> Iterator[Span]:
+    """`joins_bare` says whether neighbours with the same label, and no tag such as B- before it, are one entity."""
     groups: list[tuple[str, list[Span]]] = []
     open_kind = None
     for word in words:
         assert word.label is not None
         match = _TAG.fullmatch(word.label)
-        tag, kind = match.groups() if match else ("S", word.label)
+        tag, kind = match.groups() if match else ("I" if joins_bare and word.label != "O" else "S", word.label)
         if tag in "IEL" and kind == open_kind:
             groups[-1][1].append(word)
         elif word.label != "O":

@@ -12,7 +12,7 @@ from jquant import specs
 from jquant.errors import InputError
 from jquant.generation.buckets import is_accelerator
 from jquant.models import Output
-from jquant.pipelines.base import check_unicode
+from jquant.pipelines.base import check_text
 from jquant.pipelines.batching import Batch, filled, power_of_two_within
 from jquant.pipelines.speech import alignment
 from jquant.pipelines.speech.attempts import TEMPERATURES, Impression, decode_windows, select
@@ -150,8 +150,8 @@ class WindowTranscription(Transcription):
         if not temperatures:
             raise InputError("temperature is empty; give at least one, such as 0.")
         context = []
+        check_text(prompt or "")
         if prompt and prompt.strip():
-            check_unicode(prompt)
             context = [vocabulary.previous, *vocabulary.encode(f" {prompt.strip()}")]
             if len(context) > self._capacity // 2:
                 raise InputError(f"The prompt has {len(context)} tokens; shorten it to {self._capacity // 2}.")

@@ -13,7 +13,7 @@ from jquant.errors import InputError
 from jquant.generation import generate, stream
 from jquant.generation.buckets import source_length
 from jquant.models.validation import check_length
-from jquant.pipelines.base import Pipeline, as_items, check_count, check_unicode
+from jquant.pipelines.base import Pipeline, as_items, check_count, check_text
 from jquant.pipelines.batching import batches
 from jquant.pipelines.text import languages
 from jquant.pipelines.text.decoding import TextDecoder
@@ -87,7 +87,9 @@ class TextGeneration(Pipeline):
         ids = self._tokenize(prompt, chat, direction)
         options = _merged(direction, options)
         options |= self._limits(len(ids), options)
-        return _pieces(stream(self.model, np.array([ids]), **options), self._decoder(ids, direction))
+        # Without a mask, any token that is also the padding token would be dropped.
+        chunks = stream(self.model, np.array([ids]), np.ones((1, len(ids)), bool), **options)
+        return _pieces(chunks, self._decoder(ids, direction))
 
     def tokenize(self, prompt: Prompt, *, chat: bool | None = None) -> list[int]:
         """The ids that the model is given for a plain prompt."""
@@ -111,14 +113,14 @@ class TextGeneration(Pipeline):
             raise InputError("The prompt is empty; give it at least one word.")
         has_template = self.tokenizer.chat_template is not None
         if isinstance(prompt, str):
-            check_unicode(prompt)
+            check_text(prompt)
         if isinstance(prompt, str) and not (has_template if chat is None else chat):
             ids = direction.tokenize(self.tokenizer, prompt)
         elif has_template:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
             try:
                 encoded = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)
-            except jinja2.TemplateError as error:
+            except (jinja2.TemplateError, TypeError) as error:
                 raise InputError(f"The model's chat template refuses this conversation: {error}") from error
             ids = encoded["input_ids"]
         else:
@@ -184,6 +186,8 @@ def _merged(direction: Direction, options: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError("A pipeline gives one text for each prompt; repeat the prompt, or use jquant.generate.")
     for name in given.keys() & {"num_beams", "max_length"}:
         check_count(name, given[name])
+    for name in given.keys() & {"min_length", "min_new_tokens"}:
+        check_count(name, given[name], least=0)
     # Beam search does not sample, so asking for one overrides a checkpoint that prefers the other.
     exclusive = (
         {"num_beams": 1} if given.get("do_sample") else {"do_sample": False} if given.get("num_beams", 1) > 1 else {}

@@ -89,7 +89,7 @@ def _target_tags(tokenizer: Any) -> list[str]:
 
 def _choose(side: str, given: str | None, codes: Collection[str]) -> str:
     """The code that is given, or the only one that it can mean, as `de` does `de_DE`."""
-    if given in codes:
+    if given is not None and given in codes:
         return given
     close = [code for code in codes if given is None or code.lower().startswith(f"{given}_".lower())]
     if len(close) == 1:
