@@ -33,6 +33,9 @@ _MASKED = -1e30
 _OCTETS = plgpu.Layout.TILED(
     plgpu.Tiling(((_SLOTS, 16), (16, 16), (8, 16), (8,))), warp_dims=(-7,), lane_dims=(-5, -2, -3), vector_dim=-1
 )
+_EIGHT_ROWS = plgpu.Layout.TILED(
+    plgpu.Tiling(((8, 16), (2, 16), (1,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -139,9 +142,9 @@ def attention(
 
         def store_kept_rows(staging: Ref) -> None:
             staging[...] = mixed
-            mixed_ref[head, split, part] = staging[:kept_rows]
+            mixed_ref[head, split, part] = load(staging.at[:kept_rows], _EIGHT_ROWS)
 
-        pl.run_scoped(store_kept_rows, plgpu.SMEM(mixed.shape, jnp.float32))
+        pl.run_scoped(store_kept_rows, plgpu.SMEM(mixed.shape, jnp.float32, transforms=swizzled(width, jnp.float32)))
 
     grid = (batch * kv_heads, tiles.splits, parts)
     shared = plgpu.SMEM((_ROWS, head_dim), dtype, transforms=swizzled(head_dim, dtype))
