@@ -75,14 +75,10 @@ def matmul(
         results["out"] = jax.ShapeDtypeStruct((*x.shape[:2], outputs), dtype)
         shape = (tiles.workers * tiles.slabs, tiles.tokens, SLAB)
         scratch["staging"] = plgpu.SMEM(shape, dtype, transforms=swizzled(SLAB, dtype))
-    mesh: dict[str, Any] = {"grid": (math.prod(grid), tiles.splits), "grid_names": (_BLOCK, SPLIT)}
+    # One flat axis, since CUDA's other two end at 65,535 blocks.
+    mesh: dict[str, Any] = {"grid": (math.prod(grid) * tiles.splits,), "grid_names": (_BLOCK,)}
     if tiles.clustered:
-        mesh = {
-            "grid": mesh["grid"][:1],
-            "grid_names": (_BLOCK,),
-            "cluster": (tiles.splits,),
-            "cluster_names": (SPLIT,),
-        }
+        mesh |= {"grid": (math.prod(grid),), "cluster": (tiles.splits,), "cluster_names": (SPLIT,)}
         scratch["cluster_barriers"] = cluster.barriers(target, tiles.splits)
         if target.interpret:
             shape = (math.prod(grid), tiles.splits - 1, tiles.slabs * SLAB, tiles.tokens)
@@ -128,7 +124,9 @@ class _Block:
         self.target, self.geometry = problem.target, problem.geometry
         # Neighbouring blocks take different tokens, so that they find each other's weights in the cache.
         _, output_blocks, token_blocks = tiles.grid(problem)
-        self.index, self.split = lax.axis_index(_BLOCK), lax.axis_index(SPLIT)
+        block = lax.axis_index(_BLOCK)
+        self.index = block if tiles.clustered else lax.div(block, tiles.splits)
+        self.split = lax.axis_index(SPLIT) if tiles.clustered else lax.rem(block, tiles.splits)
         self.tokens = pl.ds(lax.rem(self.index, token_blocks) * tiles.tokens, tiles.tokens)
         rest = lax.div(self.index, token_blocks)
         self.batch = lax.div(rest, output_blocks)

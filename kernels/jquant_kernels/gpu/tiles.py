@@ -160,6 +160,13 @@ def _guess_splits(problem: Problem, tiles: Tiles) -> int:
         fitted = _fit_memory(problem, tiles, fewer, True) if fewer == splits or blocks * fewer >= cores else None
         if fitted and fitted.clustered:
             return fewer
+    # Without a cluster each split writes float32 sums, which must stay small beside the weights that it reads.
+    sums_per_output = 4 * tiles.grid(problem)[2] * tiles.tokens
+    weights_per_output = problem.geometry.padded_columns * problem.geometry.format.bits // 8
+    while splits > 1 and splits * sums_per_output > weights_per_output // 4:
+        splits //= 2
+        if (fitted := _fit_memory(problem, tiles, splits, True)) and fitted.clustered:
+            break
     return splits
 
 

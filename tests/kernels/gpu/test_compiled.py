@@ -44,6 +44,7 @@ def build():
             assert code.spilled_bytes == 0, name
             assert code.shared_bytes <= CHIPS[architecture].shared_bytes, name
             assert not code.is_serialized, name
+            assert max(code.grid[1:]) <= 65535, name
             assert code.uses_tensor_cores == (operation is not operations.lookup), name
         return built
 
@@ -90,6 +91,11 @@ def test_formats(build, architecture, index):
 def test_every_candidate(build, architecture, rows):
     for name, _, temporary_bytes, _ in build(architecture, operations.matmul, rows, LLAMA[2], INT4, every=True):
         assert temporary_bytes < LLAMA[2][0] * LLAMA[2][1] // 4, name
+
+
+def test_a_head_of_many_rows_fits_the_launch_grid(build):
+    [(_, code, _, _)] = build("sm_90", operations.matmul, 32768, (128256, 4096), INT4)
+    assert code.grid[0] > 65535
 
 
 @pytest.mark.parametrize("rows", [4, 2048])

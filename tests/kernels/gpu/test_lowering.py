@@ -1,5 +1,7 @@
 """What every supported version of JAX can check: the choice of kernels, and their lowering for Hopper."""
 
+import itertools
+import re
 import types
 
 import jax
@@ -132,3 +134,13 @@ def test_interprets_where_jax_can():
         checks.check_lookup(backend, 3, (70, 200), TABLE, jnp.float32)
         checks.check_matmul(backend, 3, (70, 200), TABLE, jnp.bfloat16, bias=True)
         checks.check_attention(backend, [70], 72, 2, 1, 64, jnp.bfloat16, jnp.int8)
+
+
+# Before jax 0.11 there are kernels only for Hopper.
+@pytest.mark.parametrize("architecture", ["sm_90"] if IS_OLD_JAX else CHIPS)
+def test_the_first_guess_keeps_partial_sums_small_beside_the_weights(architecture):
+    backend = GpuBackend(chip=CHIPS[architecture])
+    for rows, (outputs, inputs) in itertools.product((1, 16, 64, 128, 256, 1024), ((576, 1536), (4096, 4096))):
+        [best, *_], _ = operations.matmul(backend, rows, (outputs, inputs), operations.TABLE)
+        splits = re.search(r"-split(\d+)", best.name)
+        assert (int(splits[1]) if splits else 0) * rows * 4 <= inputs // 2 // 4, (rows, best.name)
