@@ -12,14 +12,14 @@ import pytest
 from typer.testing import CliRunner
 
 from benchmarks.accelerator import report
-from benchmarks.accelerator.workers import Job, run_jobs
+from benchmarks.accelerator.workers import Job, Limits, run_jobs
 from jquant.cli.app import app
 from tests import tiny
 from tests.kernels import stray_jobs
 
 ROOT = Path(__file__).resolve().parents[1]
 # What a machine that has only JAX and Flax lacks.
-ABSENT = ["transformers", "safetensors", "huggingface_hub", "typer", "soundfile", "soxr"]
+ABSENT = ["transformers", "safetensors", "huggingface_hub", "pydantic", "typer", "soundfile", "soxr"]
 
 
 def run_python(absent, folder, *arguments):
@@ -62,25 +62,28 @@ def test_the_benchmark_runs_at_toy_size(tmp_path):
     assert (tmp_path / "out" / "results.png").read_bytes().startswith(b"\x89PNG")
 
 
+def limits(patience):
+    return Limits(last_start=time.time() + 300, end=time.time() + 300, patience=patience)
+
+
 @pytest.mark.slow
-def test_jobs_go_on_after_a_failure_a_crash_and_a_hang(tmp_path):
-    jobs = [Job({"job": name}, getattr(stray_jobs, name)) for name in ("fail", "crash", "succeed")]
-    end = time.time() + 300
-    results = run_jobs(jobs, workers=2, last_start=end, end=end, folder=tmp_path)
-    assert [result["status"] for result in results] == ["failed", "crashed", "ok"]
+def test_jobs_go_on_beside_a_hang_a_failure_and_a_crash(tmp_path):
+    jobs = [Job({"job": name}, getattr(stray_jobs, name)) for name in ("hang", "succeed", "fail", "crash", "succeed")]
+    results = run_jobs(jobs, workers=2, limits=limits(3), folder=tmp_path)
+    assert [result["status"] for result in results] == ["timed out", "ok", "failed", "crashed", "ok"]
     assert list(report.problems({"checks": results})) == [
+        "checks, hang: timed out",
         "checks, fail: failed ValueError: no lowering",
         "checks, crash: crashed",
     ]
-    end = time.time() + 0.5
-    results = run_jobs([Job({}, stray_jobs.hang), jobs[-1]], workers=1, last_start=end, end=end, folder=tmp_path)
-    assert [result["status"] for result in results] == ["timed out", "skipped"]
+    short = Limits(last_start=time.time() + 0.5, end=time.time() + 0.5, patience=300)
+    results = run_jobs(jobs[:2], workers=1, limits=short, folder=tmp_path)
+    assert [result["status"] for result in results] == ["skipped", "skipped"]
 
 
 @pytest.mark.slow
 def test_jobs_time_alone(tmp_path):
-    end = time.time() + 300
-    results = run_jobs([Job({}, stray_jobs.succeed)] * 6, workers=3, last_start=end, end=end, folder=tmp_path)
+    results = run_jobs([Job({}, stray_jobs.succeed)] * 6, workers=3, limits=limits(300), folder=tmp_path)
     spans = [span for result in results for span in (result["working"], result["timing"])]
     for result in results:
         start, stop = result["timing"]

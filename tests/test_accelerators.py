@@ -129,6 +129,15 @@ def test_a_step_compiles_for_hopper_without_copies_of_weights(family, scheme, co
 
 
 @pytest.mark.gpu_compiler
+def test_a_long_prefill_uses_tensor_cores_without_spills():
+    model = abstract_model("llama", "int4", "gpu")
+    cache = jax.eval_shape(lambda model: model.init_cache(1, CAPACITY), model)
+    found = compiler.compile_for("sm_90", step, model, cache, ids(CAPACITY)).kernels
+    assert sum(code.uses_tensor_cores for code in found) == sum("matmul" in code.name for code in found) >= 4
+    assert not any(code.spilled_bytes for code in found)
+
+
+@pytest.mark.gpu_compiler
 def test_plain_xla_does_copy_the_weights():
     model = abstract_model("llama", "int4", "reference")
     assert largest_result(compiled_step(model, 40)) >= smallest_matrix(model)

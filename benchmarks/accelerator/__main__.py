@@ -11,17 +11,17 @@ import time
 from pathlib import Path
 
 from benchmarks.accelerator import plan, report
-from benchmarks.accelerator.workers import Result, run_jobs
+from benchmarks.accelerator.workers import Limits, Result, run_jobs
 from jquant_kernels import tuning
 from jquant_kernels.dispatch import table
 
-# Each phase's jobs, the shares of the budget at which its last job may start and must end, and the device memory that
-# a job may take. What a phase leaves over goes to the next.
+# Each phase's jobs; its `Limits` as shares of the budget: last start, end and patience; and the device memory that a
+# job may take. What a phase leaves over goes to the next.
 _PHASES = {
-    "checks": (plan.checks, 0.19, 0.24, 3 << 30),
-    "tuning": (plan.tunings, 0.42, 0.51, 5 << 30),
-    "layers": (plan.layers, 0.67, 0.75, 5 << 30),
-    "models": (plan.models, 0.9, 1.0, 14 << 30),
+    "checks": (plan.checks, (0.19, 0.24, 0.09), 3 << 30),
+    "tuning": (plan.tunings, (0.42, 0.51, 0.11), 5 << 30),
+    "layers": (plan.layers, (0.67, 0.75, 0.11), 5 << 30),
+    "models": (plan.models, (0.9, 1.0, 0.2), 14 << 30),
 }
 
 
@@ -38,23 +38,26 @@ def main() -> int:
     start, budget = time.time(), 60 * arguments.minutes
     output.mkdir(parents=True, exist_ok=True)
     os.environ[table.PATH_VARIABLE] = str(output / "tuned.json")
+    # An earlier run's choices would otherwise serve, unreported, wherever this one has no time to tune.
+    table.user_path().unlink(missing_ok=True)
     # Workers share the GPU with each other and with PyTorch. This process never opens it.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
     with tempfile.TemporaryDirectory() as locks:
-        end = start + budget
-        results = {"device": run_jobs(plan.device(size), workers=1, last_start=end, end=end, folder=Path(locks))}
+        whole = Limits(last_start=start + budget, end=start + budget, patience=budget)
+        results = {"device": run_jobs(plan.device(size), workers=1, limits=whole, folder=Path(locks))}
         (device,) = results["device"]
         if device["status"] != "ok":
             parser.exit(1, f"JAX cannot use the device: {device.get('error', device['status'])}\n")
         if device["backend"] not in ("gpu", "tpu") and not arguments.toy:
             parser.exit(1, "JAX sees no GPU or TPU. Install its plugin for yours, or pass --toy.\n")
-        for name, (make_jobs, last_start, end, job_bytes) in _PHASES.items():
+        for name, (make_jobs, (last_start, end, patience), job_bytes) in _PHASES.items():
             results[name] = run_jobs(
                 make_jobs(size),
                 workers=arguments.workers or _workers(device, job_bytes),
-                last_start=start + last_start * budget,
-                end=start + end * budget,
+                limits=Limits(
+                    last_start=start + last_start * budget, end=start + end * budget, patience=patience * budget
+                ),
                 folder=Path(locks),
             )
             if name == "tuning":

@@ -115,9 +115,9 @@ def layers(size: Size) -> list[Job]:
         contenders.setdefault(TORCH, partial(time_torch_block, size.model))
     for name, recipe in _RECIPES.items():
         contenders[name + IN_XLA] = partial(jobs.time_block, size.model, recipe, "reference")
-    return [
-        Job({"name": name, "rows": rows}, partial(run, rows)) for name, run in contenders.items() for rows in size.rows
-    ]
+    # PyTorch's kernel is for decoding, and would hold the device for long with a prefill.
+    cases = [(name, rows) for name in contenders for rows in size.rows if name != TORCH or rows <= 64]
+    return [Job({"name": name, "rows": rows}, partial(contenders[name], rows)) for name, rows in cases]
 
 
 def models(size: Size) -> list[Job]:

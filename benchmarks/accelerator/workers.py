@@ -19,8 +19,21 @@ from jquant_kernels.dispatch.selfcheck import summary
 
 Result: TypeAlias = dict[str, Any]
 
-# A kernel that hangs holds up every timing until its job is stopped.
-_LONGEST_JOB = 150
+# What a worker tells its driver, ahead of a job's result.
+_WAITING, _WORKING = "waiting", "working"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Jobs start until the `time.time()` `last_start`, and are stopped at `end`.
+
+    Attributes:
+        patience: the seconds that a job may work at a stretch. One that hangs holds up every timing for so long.
+    """
+
+    last_start: float
+    end: float
+    patience: float
 
 
 class Turn:
@@ -30,20 +43,25 @@ class Turn:
         deadline: the `time.time()` after which a job should start nothing that it can do without.
     """
 
-    def __init__(self, folder: Path, deadline: float) -> None:
-        self.deadline = deadline
+    def __init__(self, folder: Path, limits: Limits, tell: Callable[[str], None]) -> None:
+        self._tell = tell
         self._device, self._queue = (folder / "device.lock").open("a"), (folder / "queue.lock").open("a")
         # Those who wait to time go first.
-        fcntl.flock(self._queue, fcntl.LOCK_EX)
-        fcntl.flock(self._device, fcntl.LOCK_SH)
+        self._wait(queue=fcntl.LOCK_EX, device=fcntl.LOCK_SH)
         fcntl.flock(self._queue, fcntl.LOCK_UN)
+        self.deadline = min(limits.last_start, time.time() + 0.7 * limits.patience)
 
     @contextlib.contextmanager
     def quiet(self) -> Iterator[None]:
         fcntl.flock(self._device, fcntl.LOCK_UN)
-        fcntl.flock(self._queue, fcntl.LOCK_SH)
-        fcntl.flock(self._device, fcntl.LOCK_EX)
+        self._wait(queue=fcntl.LOCK_SH, device=fcntl.LOCK_EX)
         yield
+
+    def _wait(self, *, queue: int, device: int) -> None:
+        self._tell(_WAITING)
+        fcntl.flock(self._queue, queue)
+        fcntl.flock(self._device, device)
+        self._tell(_WORKING)
 
     def close(self) -> None:
         self._device.close()
@@ -58,21 +76,21 @@ class Job:
     run: Callable[[Turn], Result]
 
 
-def run_jobs(jobs: Sequence[Job], *, workers: int, last_start: float, end: float, folder: Path) -> list[Result]:
-    """A result for each job, whose `status` is "ok", "failed", "crashed", "timed out" or "skipped".
+def run_jobs(jobs: Sequence[Job], *, workers: int, limits: Limits, folder: Path) -> list[Result]:
+    """Each job's result. Its `status` is "ok", "failed", "crashed", "timed out" or, for lack of time, "skipped".
 
-    Jobs start in order until the time `last_start`, and are stopped at `end`. `folder` is for lock files.
+    Jobs start in order. `folder` is for lock files.
     """
     results = [job.labels | {"status": "skipped"} for job in jobs]
     waiting = collections.deque(enumerate(jobs))
 
     def drive() -> None:
-        while waiting and time.time() < last_start:
-            with _worker(folder, last_start) as connection, contextlib.suppress(IndexError):
+        while waiting and time.time() < limits.last_start:
+            with _worker(folder, limits) as connection, contextlib.suppress(IndexError):
                 is_sound = True
-                while is_sound and time.time() < last_start:
+                while is_sound and time.time() < limits.last_start:
                     index, job = waiting.popleft()
-                    result = _ask(connection, job, min(end - time.time(), _LONGEST_JOB))
+                    result = _ask(connection, job, limits)
                     results[index] = job.labels | result
                     print(*job.labels.values(), "-", result["status"], result.get("error", ""), file=sys.stderr)
                     # A faulty kernel may have left the device unusable to its process.
@@ -87,19 +105,25 @@ def run_jobs(jobs: Sequence[Job], *, workers: int, last_start: float, end: float
     return results
 
 
-def _ask(connection: Connection, job: Job, limit: float) -> Result:
+def _ask(connection: Connection, job: Job, limits: Limits) -> Result:
     try:
         connection.send(job.run)
-        return connection.recv() if connection.poll(max(limit, 0)) else {"status": "timed out"}
+        message: str | Result = _WAITING
+        while isinstance(message, str):
+            left = max(limits.end - time.time(), 0)
+            if not connection.poll(left if message == _WAITING else min(left, limits.patience)):
+                return {"status": "timed out" if message == _WORKING and left > limits.patience else "skipped"}
+            message = connection.recv()
+        return message
     except (EOFError, ConnectionError):
         return {"status": "crashed"}
 
 
 @contextlib.contextmanager
-def _worker(folder: Path, deadline: float) -> Iterator[Connection]:
+def _worker(folder: Path, limits: Limits) -> Iterator[Connection]:
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=(theirs, folder, deadline), daemon=True)
+    process = context.Process(target=_serve, args=(theirs, folder, limits), daemon=True)
     process.start()
     theirs.close()
     try:
@@ -112,14 +136,15 @@ def _worker(folder: Path, deadline: float) -> Iterator[Connection]:
         process.join()
 
 
-def _serve(connection: Connection, folder: Path, deadline: float) -> None:
+def _serve(connection: Connection, folder: Path, limits: Limits) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            connection.send(_attempt(connection.recv(), folder, deadline))
+            run = connection.recv()
+            connection.send(_attempt(run, Turn(folder, limits, connection.send)))
 
 
-def _attempt(run: Callable[[Turn], Result], folder: Path, deadline: float) -> Result:
-    with contextlib.closing(Turn(folder, deadline)) as turn, warnings.catch_warnings(record=True) as caught:
+def _attempt(run: Callable[[Turn], Result], turn: Turn) -> Result:
+    with contextlib.closing(turn), warnings.catch_warnings(record=True) as caught:
         try:
             result = {"status": "ok"} | run(turn)
         except Exception as error:  # Compilers and drivers raise all kinds.
