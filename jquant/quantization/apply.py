@@ -3,12 +3,14 @@
 import logging
 from typing import Any
 
+import jax
 import numpy as np
 from flax import nnx
 
 import jquant_kernels
 from jquant.errors import SchemeError
 from jquant.models import Transformer
+from jquant.nn.dense import Matrix
 from jquant.nn.inspection import verify_kernels
 from jquant.nn.layer import Layer, layers, weight_bytes
 from jquant.quantization.calibration import calibrate, probe
@@ -51,15 +53,21 @@ def quantize(
     for path in recipes:
         if found[path].is_quantized:
             raise SchemeError(f"{path} is already quantized; start from the float model.")
-    ties = _ties(found, recipes)
+    for path, layer in found.items():
+        # Rounding checks its own matrices, but in calibration a bad one would first spoil what the next layers see.
+        unchecked = layer.stored_bias() if path in recipes and calibration is None else layer.export()
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(unchecked)):
+            raise SchemeError(f"{path} holds NaN or infinite weights, which cannot be quantized.")
+    ties = _ties(found)
+    for path, first in ties.items():
+        if recipes.get(first) != recipes.get(path):
+            raise SchemeError(f"{first} and {path} share their weight; give them one recipe.")
     recipes = {path: recipe for path, recipe in recipes.items() if path not in ties}
     if calibration is None:
         _round(model, found, recipes)
     else:
         calibrate(model, scheme, recipes, calibration, progress=progress)
-    for path, first in ties.items():
-        for name in (found[path].weight_name, "activations", "backend"):
-            setattr(found[path], name, getattr(found[first], name))
+    _retie(found, ties)
     _verify(model)
     after = weight_bytes(model)
     _log.info(
@@ -72,11 +80,14 @@ def to(model: Model, *, backend: str) -> Model:
     """A copy of the model with the same weights, packed for another backend."""
     name = jquant_kernels.resolve_backend(backend)
     model = nnx.clone(model)
+    found = dict(layers(model))
+    ties = _ties(found)
     for _, module in nnx.iter_modules(model):
         if isinstance(module, Layer):
             module.assign(*module.export(), backend=name)
         elif isinstance(module, Transformer):
             module.backend = name
+    _retie(found, ties)
     _verify(model)
     return model
 
@@ -95,14 +106,18 @@ def _round(model: nnx.Module, found: dict[str, Layer], recipes: dict[str, Recipe
         install(layer, recipe, weight, backend=layer.backend)
 
 
-def _ties(found: dict[str, Layer], recipes: dict[str, Recipe]) -> dict[str, str]:
-    """For each layer whose weight is an earlier layer's too, that layer."""
+def _ties(found: dict[str, Layer]) -> dict[str, str]:
+    """For each matrix whose weight is an earlier one's too, that one."""
     owners: dict[tuple[int, str], str] = {}
-    ties = {}
-    for path, layer in found.items():
-        first = owners.setdefault((id(getattr(layer, layer.weight_name)), layer.weight_name), path)
-        if recipes.get(first) != recipes.get(path):
-            raise SchemeError(f"{first} and {path} share their weight; give them one recipe.")
-        if first != path and path in recipes:
-            ties[path] = first
-    return ties
+    firsts = {
+        path: owners.setdefault((id(getattr(layer, layer.weight_name)), layer.weight_name), path)
+        for path, layer in found.items()
+        if isinstance(layer, Matrix)
+    }
+    return {path: first for path, first in firsts.items() if first != path}
+
+
+def _retie(found: dict[str, Layer], ties: dict[str, str]) -> None:
+    for path, first in ties.items():
+        for name in (found[path].weight_name, "activations", "backend"):
+            setattr(found[path], name, getattr(found[first], name))

@@ -82,6 +82,10 @@ def deepspeed(settings: Mapping[str, Mapping[str, Any]]) -> Scheme:
 def from_config(config: Mapping[str, Any]) -> Scheme:
     """The scheme of a `QuantoConfig`'s dict or of a DeepSpeed config."""
     if config.get("quant_method") == "quanto":
+        for key in config:
+            _one_of(
+                "A key of the QuantoConfig", key, "quant_method", "weights", "activations", "modules_to_not_convert"
+            )
         scheme = quanto(config.get("weights", "int8"), config.get("activations"))
         skipped = config.get("modules_to_not_convert") or ()
         names = [skipped] if isinstance(skipped, str) else skipped

@@ -20,6 +20,11 @@ class ByWidth:
     then: Recipe
     otherwise: "Recipe | ByWidth"
 
+    def __post_init__(self) -> None:
+        has_recipes = isinstance(self.then, Recipe) and isinstance(self.otherwise, Recipe | ByWidth)
+        if not has_recipes or not isinstance(self.multiple, int) or self.multiple < 1:
+            raise SchemeError("ByWidth needs a positive whole `multiple`, and recipes for `then` and `otherwise`.")
+
 
 Choice: TypeAlias = Recipe | ByWidth | None
 # For each layer's path, the checkpoint's tensors that it is made from.

@@ -38,7 +38,7 @@ def with_outliers(family="llama"):
     """A model in which a few outputs of each norm are 20 times the rest, as in trained ones."""
     source = FAMILIES[family].build()
     for module in source.modules():
-        if "Norm" in type(module).__name__:
+        if type(module).__name__.endswith("Norm"):
             module.weight[3::32] *= 20
             module.weight /= 5
     return jquant.load(tiny.save(source))
@@ -204,3 +204,8 @@ def test_a_layer_inside_a_transform_is_refused():
 
     with pytest.raises(SchemeError, match=r"inputs of inner\.layers\.0.*inside a JAX transform"):
         jquant.quantize(Saver(), BODY, calibration=correlated())
+
+
+def test_a_batch_that_a_foreign_model_does_not_take_is_refused():
+    with pytest.raises(InputError, match=r"cannot be called.*'x'"):
+        jquant.quantize(nnx.Linear(40, 40, rngs=nnx.Rngs(0)), BODY, calibration={"x": correlated()})

@@ -122,6 +122,7 @@ def test_projections_that_are_fused_share_a_recipe():
     [
         ({"quant_method": "gptq", "bits": 4}, "neither a QuantoConfig"),
         ({"quant_method": "quanto", "weights": "int3"}, "'int8' or 'float8'"),
+        ({"quant_method": "quanto", "weight": "int4"}, "key of the QuantoConfig is 'weight'"),
         (deepspeed_config(), "settings by module name"),
         (deepspeed_config("fc", num_bits=5), "4 or 8"),
         (deepspeed_config("fc", group_dim=-1), "0 or 1"),

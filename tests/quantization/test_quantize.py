@@ -10,7 +10,7 @@ from flax import nnx
 import jquant
 from jquant.errors import SchemeError
 from jquant.nn.layer import layers
-from jquant.quantization import SCHEMES, Scheme, peers, resolve_scheme
+from jquant.quantization import SCHEMES, ByWidth, Scheme, peers, resolve_scheme
 from jquant_kernels.samples import relative_error
 from tests import tiny
 
@@ -63,6 +63,7 @@ def test_layers_that_share_a_weight_still_do():
     model.layers[1].kernel = model.layers[0].kernel
     small = jquant.quantize(model, "int8")
     assert small.layers[0].kernel is small.layers[1].kernel
+    assert jquant.weight_bytes(jquant.to(small, backend="reference")) == jquant.weight_bytes(small)
     assert jquant.weight_bytes(small) == 64 * 64 * 8.5 / 8 + 2 * 64 * 4
     with pytest.raises(SchemeError, match="share their weight"):
         jquant.quantize(model, SCHEMES["int8"].with_rules({"layers.1": None}))
@@ -169,3 +170,16 @@ def test_every_short_name_is_packed_for_the_kernels_of(backend):
         assert recipe.inputs is None and all(value in range(-127, 128) for value in recipe.table or ())
         weight = jquant.quantize_array(np.ones((64, 128), np.float32), recipe)
         assert jquant.nn.pack(weight, backend).layout.backend == backend, recipe
+
+
+@pytest.mark.parametrize("changes", [{"multiple": 0}, {"then": None}, {"otherwise": "int8"}])
+def test_a_choice_by_width_is_checked(changes):
+    with pytest.raises(SchemeError, match="ByWidth needs"):
+        ByWidth(**vars(SCHEMES["int4"].head) | changes)
+
+
+def test_a_bias_that_is_not_finite_is_named():
+    model = Tagger(nnx.Rngs(0))
+    model.hidden[0].bias[3] = jnp.nan
+    with pytest.raises(SchemeError, match=r"hidden\.0 holds NaN"):
+        jquant.quantize(model, "int8")

@@ -56,3 +56,11 @@ def test_a_file_that_cannot_be_used_is_refused(tmp_path, name, content, message)
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(InputError, match=r"nowhere\.txt cannot be read"):
         read_calibration(tmp_path / "nowhere.txt", list)
+
+
+@pytest.mark.parametrize(("before", "after"), [("[", "]"), ("[", ""), ("", "]"), ("<[", "]")])
+def test_every_window_gets_the_special_tokens(tmp_path, before, after):
+    (tmp_path / "a.txt").write_text("abcde")
+    length = 2 + len(before + after)
+    ids = read_calibration(tmp_path / "a.txt", lambda text: list(map(ord, before + text + after)), length=length)
+    assert ["".join(map(chr, row)) for row in ids] == [f"{before}ab{after}", f"{before}cd{after}"]

@@ -63,9 +63,6 @@ def calibrate(
 class _Walk:
     def __init__(self, model: nnx.Module, scheme: Scheme, recipes: Mapping[str, Recipe]) -> None:
         self.scheme, self.recipes, self.layers = scheme, recipes, dict(layers(model))
-        for path, layer in self.layers.items():
-            if not layer.is_quantized and not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(layer.export())):
-                raise SchemeError(f"{path} holds NaN or infinite weights, which cannot be quantized.")
         spec = model.spec if isinstance(model, Transformer) else None
         self.scalable = scalable_outputs(spec, scheme.smoothing) if spec and scheme.smoothing else {}
         if scheme.smoothing and not self.scalable:

@@ -27,7 +27,7 @@ Read = Callable[[str], tuple[HostWeight, np.ndarray | None]]
 def probe(model: Transformer, recipes: Mapping[str, Recipe], read: Read) -> dict[str, np.ndarray]:
     """The mean square of each matrix's inputs on made-up tokens, if any search below 8 bits can use it.
 
-    Of `model` only the spec matters. `read` gives a layer's weight and bias, and one stage's are held at a time. The
+    The weights of `model` are not used. `read` gives a layer's weight and bias, and one stage's are held at a time. The
     arithmetic is always the same, so the weights do not depend on the backend or the dtype that they are for.
     """
     spec = model.spec
@@ -36,7 +36,7 @@ def probe(model: Transformer, recipes: Mapping[str, Recipe], read: Read) -> dict
     if not is_needed or not all(isinstance(stack.frontend, specs.Tokens) for stack in stacks):
         return {}
     twin = Transformer(spec, dtype=jnp.float32, backend=jquant_kernels.resolve_backend("auto"))
-    (flow,) = flows(twin, _made_up_tokens(spec, stacks))
+    (flow,) = flows(twin, _made_up_tokens(spec, stacks, model.origin.generation_config.get("bos_token_id")))
     importance: dict[str, np.ndarray] = {}
     for step in steps(twin):
         empty = [(path, layer) for path, layer in layers(step.module) if layer.backend == "auto"]
@@ -50,7 +50,7 @@ def probe(model: Transformer, recipes: Mapping[str, Recipe], read: Read) -> dict
     return {path: square for path, square in importance.items() if np.isfinite(square).all()}
 
 
-def _made_up_tokens(spec: specs.ModelSpec, stacks: list[specs.StackSpec]) -> np.ndarray:
+def _made_up_tokens(spec: specs.ModelSpec, stacks: list[specs.StackSpec], start: object) -> np.ndarray:
     """Ids by Zipf's law, since most vocabularies list their frequent tokens first."""
     own = (stack.frontend.vocabulary for stack in stacks if isinstance(stack.frontend, specs.Tokens))
     size = min(table.size for table in (spec.vocabulary, *own) if table is not None)
@@ -58,7 +58,11 @@ def _made_up_tokens(spec: specs.ModelSpec, stacks: list[specs.StackSpec]) -> np.
     # The golden ratio spreads the draws evenly, and gives the same ones with any NumPy.
     draws = np.arange(1, count + 1) * (5**0.5 - 1) / 2 % 1
     first = max(1, size // 2000)
-    return (first * (size / first) ** draws).astype(np.int32)[None] % size
+    ids = (first * (size / first) ** draws).astype(np.int32)[None] % size
+    # Some models go astray without the token that they always began with.
+    if isinstance(start, int) and 0 <= start < size:
+        ids[0, 0] = start
+    return ids
 
 
 def _fill(layer: Layer, weight: HostWeight, bias: np.ndarray | None) -> None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jquant import specs
-from jquant.errors import SchemeError
+from jquant.errors import InputError, SchemeError
 from jquant.models import Transformer
 from jquant.models.block import Block
 from jquant.models.io import Output
@@ -108,7 +108,10 @@ class Tail:
 
 
 def whole(model: Any, flow: Flow) -> Flow:
-    model(*flow.inputs["args"], **flow.inputs["kwargs"])
+    try:
+        model(*flow.inputs["args"], **flow.inputs["kwargs"])
+    except TypeError as error:
+        raise InputError(f"The model cannot be called on a calibration batch under jit: {error}") from error
     return flow
 
 
@@ -141,8 +144,8 @@ def observe(run: Run, parts: Any, flow: Flow) -> tuple[Flow, dict[str, Seen]]:
         def note(x: jax.Array, experts: jax.Array | None) -> None:
             if jax.extend.core.get_opaque_trace_state() != trace:
                 raise SchemeError(
-                    f"Calibration cannot see the inputs of {path}, which the model calls inside a JAX transform such as "
-                    "jit or remat. Take that transform off, or quantize without data."
+                    f"Calibration cannot see the inputs of {path}, which the model calls inside a JAX transform such "
+                    "as jit or remat. Take that transform off, or quantize without data."
                 )
             rows = without_padding(x, flow).reshape(-1, x.shape[-1])
             calls.setdefault(path, []).append(Seen(rows, None if experts is None else experts.ravel()))

@@ -25,7 +25,7 @@ def read_calibration(
     """The first windows `[samples, length]` of a file; fewer, or one shorter one, if the file has no more.
 
     The file is plain text or, if its name ends in .jsonl, .ndjson or .json, JSON Lines. Each line is then a string, an
-    object with a "text", or one with chat "messages".
+    object with a "text", or one with chat "messages". Every window gets the special tokens that `encode` adds.
     """
     if samples < 1 or length < 1:
         raise InputError(f"Calibration needs at least one sample of one token, not {samples} of {length}.")
@@ -39,10 +39,16 @@ def read_calibration(
     end = _CHARACTERS_PER_TOKEN * samples * length
     while len(ids := encode(text[:end])) <= samples * length and end < len(text):
         end *= 2
-    if not len(ids):
-        raise InputError(f"The text of {path} gives no tokens.")
-    length = min(length, len(ids))
-    return np.asarray(ids[: min(samples, len(ids) // length) * length], np.int32).reshape(-1, length)
+    # What an empty text gives are the special tokens, and those that the text also starts with come before it.
+    special = np.asarray(encode(""), np.int32)
+    before = int(np.cumprod(special == ids[: len(special)]).sum())
+    body = np.asarray(ids[before : len(ids) - len(special) + before], np.int32)
+    length = min(length - len(special), len(body))
+    if length < 1:
+        raise InputError(f"The text of {path} gives no tokens that fit between the tokenizer's special ones.")
+    windows = body[: min(samples, len(body) // length) * length].reshape(-1, length)
+    around = np.tile(special, (len(windows), 1))
+    return np.hstack([around[:, :before], windows, around[:, before:]])
 
 
 def _read(path: Path, encoding: str) -> str:
