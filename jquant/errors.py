@@ -21,3 +21,11 @@ class SchemeError(JQuantError, ValueError):
 
 class InputError(JQuantError, ValueError):
     """Inputs or options that the model cannot take."""
+
+
+class SaveError(JQuantError):
+    """A model cannot be written where it was to go."""
+
+
+class LogitsError(JQuantError):
+    """No token could be picked: the logits were not finite, or every token was ruled out."""

@@ -13,14 +13,10 @@ from pathlib import Path
 
 import filelock
 
-from jquant.errors import JQuantError
+from jquant.errors import SaveError
 
 _STAGING = ".jquant-staging"
 _OBSOLETE = "obsolete.json"
-
-
-class SaveError(JQuantError):
-    """A model cannot be written where it was to go."""
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """Compiled text generation."""
 
-from jquant.generation.api import Generated, LogitsError, generate, stream
+from jquant.generation.api import Generated, generate, stream
 from jquant.generation.history import History
 from jquant.generation.processors import LogitsProcessor
 
-__all__ = ["Generated", "History", "LogitsError", "LogitsProcessor", "generate", "stream"]
+__all__ = ["Generated", "History", "LogitsProcessor", "generate", "stream"]

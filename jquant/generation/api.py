@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jquant.errors import InputError, JQuantError
+from jquant.errors import InputError, LogitsError
 from jquant.generation import drivers
 from jquant.generation.history import NO_TOKEN, History, namespace
 from jquant.generation.processors import LogitsProcessor
@@ -18,10 +18,6 @@ from jquant.models.validation import ArrayLike
 
 _STEPS_PER_CALL = 64
 _STREAMED_STEPS_PER_CALL = 4
-
-
-class LogitsError(JQuantError):
-    """No token could be picked: the logits were not finite, or every token was ruled out."""
 
 
 @jax.tree_util.register_dataclass

@@ -13,8 +13,7 @@ from jax.typing import DTypeLike
 from jquant.checkpoints.linear import Linear
 from jquant.checkpoints.saved.companions import companion_files
 from jquant.checkpoints.saved.writer import SHARD_BYTES, ReadyLayer, write_folder
-from jquant.checkpoints.staging import SaveError
-from jquant.errors import ModelNotFoundError
+from jquant.errors import ModelNotFoundError, SaveError
 from jquant.loading.conversion import abstract_model, converted_layers
 from jquant.loading.load import checked_scheme, float_dtype, load
 from jquant.loading.opening import Location, ModelSource, open_source, origin_files

@@ -12,9 +12,8 @@ import transformers
 from typer.testing import CliRunner
 
 import jquant
-from jquant.checkpoints.staging import SaveError
 from jquant.cli.app import app
-from jquant.errors import CheckpointError, SchemeError
+from jquant.errors import CheckpointError, SaveError, SchemeError
 from jquant_kernels.samples import relative_error
 from tests import tiny
 from tests.checkpoints.harness import fingerprint, quantized_llama, read_tensors, rewritten, small_llama, write_tensors

@@ -17,8 +17,8 @@ from flax import nnx
 import jquant
 from jquant import specs
 from jquant.checkpoints.saved import spec_json
-from jquant.checkpoints.staging import SaveError, staged
-from jquant.errors import CheckpointError, SchemeError, UnsupportedModelError
+from jquant.checkpoints.staging import staged
+from jquant.errors import CheckpointError, SaveError, SchemeError, UnsupportedModelError
 from jquant.nn.layer import layers
 from jquant.quantization import SCHEMES
 from jquant_kernels import QFormat

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import jquant
-from jquant.errors import InputError
-from jquant.generation import LogitsError
+from jquant.errors import InputError, LogitsError
 from tests import tiny
 from tests.generation import models
 from tests.generation.models import IDS, PROMPTS, model, slow

@@ -23,7 +23,8 @@ from jquant.checkpoints.saved.manifest import (
     read_manifest,
 )
 from jquant.checkpoints.saved.spec_json import from_json, to_json
-from jquant.checkpoints.staging import SaveError, check_room, commit, staged
+from jquant.checkpoints.staging import check_room, commit, staged
+from jquant.errors import SaveError
 from jquant.models.origin import Origin
 from jquant.nn.weights import parts_of
 from jquant_kernels import Activations
