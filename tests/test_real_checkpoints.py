@@ -29,9 +29,9 @@ def test_float32_gives_the_logits_and_greedy_tokens_of_transformers(name):
 
 
 @pytest.mark.shared
-@pytest.mark.parametrize(("name", "bounds"), [(SMOL, {"int8": 0.0075, "int4": 0.226}), (GPT2, {"int8": 0.015})])
+@pytest.mark.parametrize(("name", "bounds"), [(SMOL, {"int8": 0.0075, "int4": 0.15}), (GPT2, {"int8": 0.015})])
 def test_schemes_stay_close_to_float(name, bounds, shared):
-    """The bounds are KL divergences in nats per token. That of int4 is llama.cpp's Q4_0, at the same size."""
+    """The bounds are KL divergences in nats per token."""
     text = (shared / "data" / "wiki.test.raw").read_text("utf-8")[:9000]
     ids = np.reshape(transformers.AutoTokenizer.from_pretrained(name)(text).input_ids[:1024], (2, 512))
     expected = jax.nn.log_softmax(jquant.load(name)(ids).logits)
