@@ -20,10 +20,10 @@ class GeneralDense(Dense):
         super().__init__(in_features, math.prod(features), **options)
         self.features, self.axes = features, axes
 
-    def __call__(self, x: jax.Array, out_sharding: Any = None) -> jax.Array:
-        axes = sorted(axis % x.ndim for axis in self.axes)
-        kept = x.ndim - len(axes)
-        y = super().__call__(jax.lax.collapse(jnp.moveaxis(x, axes, range(kept, x.ndim)), kept))
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        axes = sorted(axis % inputs.ndim for axis in self.axes)
+        kept = inputs.ndim - len(axes)
+        y = super().__call__(jax.lax.collapse(jnp.moveaxis(inputs, axes, range(kept, inputs.ndim)), kept))
         y = y.reshape(*y.shape[:-1], *self.features)
         return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jquant.quantization.recipes import Recipe
+from jquant.quantization.recipes import Extremes, Recipe
 
 
 def limits(recipe: Recipe) -> tuple[float, float]:
@@ -35,8 +35,11 @@ def snap(x: jax.Array, scale: jax.Array, zero: jax.Array | None, recipe: Recipe)
     scale = scale.astype(jnp.float32)
     offset = 0.0 if zero is None else zero.astype(jnp.float32)
     shift, point = (offset, 0.0) if format.zero == "shift" else (0.0, offset)
-    # A true division settles ties as other tools do.
-    steps = jnp.where(scale == 0, 0, (x + shift) / scale)
+    # The last bit settles ties. The tools that name a level multiply by the reciprocal, and the others divide.
+    if isinstance(recipe.ranges, Extremes) and recipe.ranges.level:
+        steps = x * reciprocal(scale)
+    else:
+        steps = jnp.where(scale == 0, 0, divided(x + shift, scale))
     if recipe.table is not None:
         codes, levels = _by_interval(steps, recipe.table, range(len(recipe.table))), nearest_level(steps, recipe)
     elif format.kind == "int":
@@ -51,6 +54,11 @@ def snap(x: jax.Array, scale: jax.Array, zero: jax.Array | None, recipe: Recipe)
 
 def code_dtype(recipe: Recipe) -> jnp.dtype:
     return jnp.dtype("uint8" if recipe.format.bits <= 8 else "uint16")
+
+
+def divided(x: jax.Array, divisor: jax.Array | float) -> jax.Array:
+    """A true division, where XLA would multiply by the reciprocal of a repeated divisor."""
+    return x / (divisor + 0 * x)
 
 
 def reciprocal(x: jax.Array) -> jax.Array:

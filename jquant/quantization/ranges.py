@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jquant.quantization.grids import limits, nearest_level, reciprocal
+from jquant.quantization.grids import divided, limits, nearest_level, reciprocal
 from jquant.quantization.recipes import Extremes, PowerOfTwo, Recipe
 
 Fit = tuple[jax.Array, jax.Array | None]
@@ -21,7 +21,7 @@ def fit_ranges(groups: jax.Array, importance: jax.Array, low: jax.Array, high: j
     if recipe.is_searched:
         return (_search_with_zero if zero else _search)(groups, importance, low, high, recipe)
     if zero:
-        scale = _divided(high - low, top)
+        scale = divided(high - low, top)
         return scale, -low if zero == "shift" else jnp.rint(-low * reciprocal(scale))
     largest = jnp.maximum(high, -low)
     match recipe.ranges:
@@ -29,13 +29,8 @@ def fit_ranges(groups: jax.Array, importance: jax.Array, low: jax.Array, high: j
             _, exponent = jnp.frexp(largest / (top * 7 / 6))
             return jnp.where(largest > 0, jnp.ldexp(1.0, exponent), 0), None
         case Extremes(level=level) if level is not None:
-            return _divided(largest, level), None
-    return _divided(largest, top), None
-
-
-def _divided(x: jax.Array, divisor: float) -> jax.Array:
-    """XLA would multiply by a constant's reciprocal, and the last bit of a scale decides how ties are rounded."""
-    return x / (divisor + 0 * x)
+            return divided(largest, level), None
+    return divided(largest, top), None
 
 
 def _search(groups: jax.Array, importance: jax.Array, low: jax.Array, high: jax.Array, recipe: Recipe) -> Fit:

@@ -38,7 +38,7 @@ def with_outliers(family="llama"):
     """A model in which a few outputs of each norm are 20 times the rest, as in trained ones."""
     source = FAMILIES[family].build()
     for module in source.modules():
-        if type(module).__name__.endswith("Norm"):
+        if type(module).__name__.endswith(("LayerNorm", "RMSNorm")):
             module.weight[3::32] *= 20
             module.weight /= 5
     return jquant.load(tiny.save(source))

@@ -20,6 +20,7 @@ def test_int4_beats_plain_rounding_on_code_and_chat():
     model = jquant.load("HuggingFaceTB/SmolLM2-135M-Instruct")
     searched, plain = (jquant.quantize(model, scheme) for scheme in ("int4", "int4-rtn"))
     assert jquant.weight_bytes(searched) < 90e6
+    assert jquant.weight_bytes(jquant.quantize(model, "int8")) < 146e6
     for text in (inspect.getsource(argparse), Path(__file__).with_name("chat.txt").read_text("utf-8")):
         compare = baseline(model, text, 1).compare
         assert compare(searched).kl < min(0.15, 0.7 * compare(plain).kl)
