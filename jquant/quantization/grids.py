@@ -36,8 +36,9 @@ def snap(x: jax.Array, scale: jax.Array, zero: jax.Array | None, recipe: Recipe)
     offset = 0.0 if zero is None else zero.astype(jnp.float32)
     shift, point = (offset, 0.0) if format.zero == "shift" else (0.0, offset)
     # The last bit settles ties. The tools that name a level multiply by the reciprocal, and the others divide.
+    # Adding `0 * x` keeps XLA from rewriting either.
     if isinstance(recipe.ranges, Extremes) and recipe.ranges.level:
-        steps = x * reciprocal(scale)
+        steps = x * reciprocal(scale + 0 * x)
     else:
         steps = jnp.where(scale == 0, 0, divided(x + shift, scale))
     if recipe.table is not None:

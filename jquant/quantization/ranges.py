@@ -47,7 +47,8 @@ def _search(groups: jax.Array, importance: jax.Array, low: jax.Array, high: jax.
         miss = unit - nearest_level(unit * landings[:, None], recipe) * (1 / landings[:, None])
         return weight * miss * miss, weight * miss * unit
 
-    error, stretch = _refit(*_summed(terms, units, importance), (importance * units * units).sum(0))
+    squares, overlap = _summed(terms, units, importance)
+    error, stretch = _refit(squares, overlap, (importance * units * units).sum(0))
     return _at_least(error, stretch / landings[:, None]) * extreme, None
 
 

@@ -1,7 +1,9 @@
 """Quantizes one matrix, a slab at a time, so that no float32 copy of it exists."""
 
 import collections
+import ctypes
 import functools
+import platform
 from collections.abc import Iterator
 
 import jax
@@ -16,8 +18,8 @@ from jquant.quantization.recipes import Extremes, Recipe
 from jquant_kernels import QArray
 
 # Two slab sizes serve every matrix, so a recipe compiles at most twice.
-_LARGE_SLAB, _SMALL_SLAB = 1 << 18, 1 << 15
-_SLABS_IN_FLIGHT = 4
+_LARGE_SLAB, _SMALL_SLAB = 1 << 17, 1 << 15
+_SLABS_IN_FLIGHT = 3
 # Below this, float16 keeps fewer than eight bits of the largest scale.
 _FLOAT16_SCALES = (2.0**-16, 65504.0)
 # As a share of the median: an input that was silent in the data may not be so later.
@@ -61,7 +63,15 @@ def quantize_array(
     parts = (codes.reshape(*leading, -1)[..., :width], *jax.tree.map(lambda a: a.reshape(*leading, -1), (scale, zero)))
     codes, scale, zero = jax.tree.map(np.matrix_transpose, parts) if along_output else parts
     table = None if recipe.table is None else np.asarray(recipe.table, np.float32)
+    if matrix.size > _LARGE_SLAB:
+        _release_freed_memory()
     return QArray.from_codes(codes, scale, format, zero=zero, table=table)
+
+
+def _release_freed_memory() -> None:
+    """glibc keeps the pages of earlier tensors and of the compiler, which adds several tensors to a load's peak."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _is_unsigned(values: np.ndarray) -> bool:

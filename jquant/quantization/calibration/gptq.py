@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -104,15 +105,13 @@ def _sweep(
         start, exact, scales, zeros, feedback = block
         within = lax.dynamic_slice_in_dim(feedback, start, _BLOCK, axis=1)
 
-        def round_column(
-            targets: jax.Array, column: tuple[jax.Array, ...]
-        ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        def round_column(targets: jax.Array, column: Any) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
             index, exact, scale, zero, passed_on = column
             codes, rounded = snap(targets[index], scale, zero, recipe)
             error = exact - rounded
             return targets + passed_on[:, None] * error, (codes, error)
 
-        targets = exact + product(feedback, errors)
+        targets: jax.Array = exact + product(feedback, errors)
         _, (codes, new) = lax.scan(round_column, targets, (jnp.arange(_BLOCK), exact, scales, zeros, within.T))
         return lax.dynamic_update_slice_in_dim(errors, new, start, axis=0), codes
 
