@@ -112,7 +112,7 @@ def _sweep(
             return targets + passed_on[:, None] * error, (codes, error)
 
         targets: jax.Array = exact + product(feedback, errors)
-        _, (codes, new) = lax.scan(round_column, targets, (jnp.arange(_BLOCK), exact, scales, zeros, within.T))
+        codes, new = lax.scan(round_column, targets, (jnp.arange(_BLOCK), exact, scales, zeros, within.T))[1]
         return lax.dynamic_update_slice_in_dim(errors, new, start, axis=0), codes
 
     starts = jnp.arange(len(columns)) * _BLOCK
