@@ -9,6 +9,10 @@ import numpy as np
 AnyArray: TypeAlias = Any
 
 
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
+
+
 def pad_to_multiple(array: AnyArray, multiple: int, axis: int = -1, value: float = 0) -> AnyArray:
     missing = -array.shape[axis] % multiple
     if not missing:

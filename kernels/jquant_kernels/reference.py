@@ -101,18 +101,23 @@ def round_rows(x: jax.Array, dtype: DTypeLike, scale: jax.Array | None = None) -
     return (jnp.rint(clipped) if is_integer else clipped).astype(dtype), scale
 
 
+def saturate(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`x` in `dtype`, held within the range of float16 if that is the dtype."""
+    if dtype == jnp.float16:
+        largest = float(jnp.finfo(jnp.float16).max)
+        x = jnp.clip(x.astype(jnp.float32), -largest, largest)
+    return x.astype(dtype)
+
+
 def append(buffer: jax.Array, new: jax.Array, starts: jax.Array) -> jax.Array:
     """Writes `new` `[B, T, kv_heads, ...]` into `buffer` `[B, kv_heads, S, ...]`, from slot `starts[b]` on.
 
     Slots outside the buffer are dropped, and values beyond float16's range saturate.
     """
-    if buffer.dtype == jnp.float16:
-        largest = float(jnp.finfo(jnp.float16).max)
-        new = jnp.clip(new.astype(jnp.float32), -largest, largest)
     batch, count = new.shape[:2]
     slots = starts[:, None] + jnp.arange(count)
     target = buffer.at[jnp.arange(batch)[:, None], :, slots]
-    return target.set(new.astype(buffer.dtype), mode="drop", unique_indices=True, wrap_negative_indices=False)
+    return target.set(saturate(new, buffer.dtype), mode="drop", unique_indices=True, wrap_negative_indices=False)
 
 
 def visible(query_slots: jax.Array, key_slots: jax.Array, options: AttentionOptions) -> jax.Array:

@@ -84,7 +84,9 @@ class Matmul(Handler):
         panels_per_task = maximum(_BLOCKS_PER_TASK // (weights.blocks * bands_per_chunk * self.width), 1) * self.width
         tasks_per_chunk = ceil_div(weights.panels, panels_per_task)
 
-        @frame.parallel(tiles * chunks * tasks_per_chunk)
+        code_bytes = weights.panels * weights.blocks * (self.encoding.format.bits * CACHE_LINE)
+
+        @frame.parallel(tiles * chunks * tasks_per_chunk, None if self.is_stack else (weights.codes, code_bytes))
         def multiply(task: Value) -> None:
             tile, chunk = divmod(task // tasks_per_chunk, chunks)
             expert = constant(0) if experts is None else (experts + tile).load().astype(np.int64)

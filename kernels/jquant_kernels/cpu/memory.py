@@ -13,6 +13,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from jquant_kernels.bits import round_up
 from jquant_kernels.cpu.codegen.pointers import CACHE_LINE
 
 _HUGE_PAGE = 2 << 20
@@ -52,20 +53,16 @@ class Allocator:
                 slab = _new_slab(max(size, _SLAB_BYTES))
                 self._open_slab = weakref.ref(slab)
             start = slab.used
-            slab.used += _round_up(size, CACHE_LINE)
+            slab.used += round_up(size, CACHE_LINE)
         # NumPy makes this the base of every view, so it lives exactly as long as the weight.
         room = np.frombuffer(slab, np.uint8, size, start)
-        own_pages = _round_up(start, mmap.PAGESIZE), (start + size) // mmap.PAGESIZE * mmap.PAGESIZE
+        own_pages = round_up(start, mmap.PAGESIZE), (start + size) // mmap.PAGESIZE * mmap.PAGESIZE
         weakref.finalize(room, slab.advise, "MADV_DONTNEED", *own_pages).atexit = False
         return room
 
 
 def _new_slab(size: int) -> _Slab:
-    slab = _Slab(-1, _round_up(size, _HUGE_PAGE) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    slab = _Slab(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     slab.used = -np.frombuffer(slab, np.uint8).ctypes.data % _HUGE_PAGE
     slab.advise("MADV_HUGEPAGE", 0, len(slab))
     return slab
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple

@@ -1,14 +1,13 @@
 """The GPU that kernels are written for, and how they are launched on it or in the interpreter."""
 
 import dataclasses
-import os
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
 from jax.experimental.pallas import mosaic_gpu
 
-from jquant_kernels.backend import Declined
+from jquant_kernels.backend import Declined, usable_cores
 
 # Mosaic GPU's names and signatures differ between the supported versions of JAX, so no one set of types fits.
 plgpu: Any = mosaic_gpu
@@ -85,7 +84,7 @@ class Target:
         """
         if not self.interpret or warpgroups == 1:
             return True
-        return warpgroups < max(_usable_cores(), len(jax.devices("cpu")))
+        return warpgroups < max(usable_cores(), len(jax.devices("cpu")))
 
     def launch(self, body: Callable[..., None], name: str, **arguments: Any) -> Callable[..., Any]:
         kernel = plgpu.kernel(
@@ -118,7 +117,3 @@ def swizzled(columns: int, dtype: Any) -> tuple[Any, ...]:
     itemsize = jax.numpy.dtype(dtype).itemsize
     swizzle = plgpu.find_swizzle(columns * itemsize * 8)
     return plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -11,6 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from jquant_kernels.backend import Declined
+from jquant_kernels.bits import round_up
 
 LANES = 128
 SUBLANES = 8
@@ -50,10 +51,6 @@ class Chip:
             "compiler_params": pltpu.CompilerParams(dimension_semantics=semantics, vmem_limit_bytes=self.vmem_limit),
             "interpret": interpreter if self.interpret else False,
         }
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def even_block(size: int, largest: int, unit: int) -> int:

@@ -16,9 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jquant_kernels.backend import Declined
-from jquant_kernels.bits import AnyArray, pack_bits, pad_to_multiple, unpack_bits
+from jquant_kernels.bits import AnyArray, pack_bits, pad_to_multiple, round_up, unpack_bits
 from jquant_kernels.qarray import PORTABLE, BackendName, QArray, QFormat
-from jquant_kernels.tpu.chip import LANES, SUBLANES, round_up
+from jquant_kernels.tpu.chip import LANES, SUBLANES
 
 STRIP = 128
 _SHORTEST_RUN = STRIP // SUBLANES

@@ -3,12 +3,12 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jquant_kernels.cpu.codegen.ffi import Frame, Handler
 from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.values import maximum, minimum
+from jquant_kernels.reference import saturate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,11 +17,8 @@ class Append(Handler):
 
     def __call__(self, buffer: jax.Array, new: jax.Array, starts: jax.Array) -> jax.Array:
         # XLA fuses the rounding into whatever makes `new`.
-        if self.dtype == jnp.float16:
-            largest = float(jnp.finfo(jnp.float16).max)
-            new = jnp.clip(new.astype(jnp.float32), -largest, largest)
         result = jax.ShapeDtypeStruct(buffer.shape, buffer.dtype)
-        return self.call([buffer, new.astype(self.dtype), starts], [result], aliases={0: 0})
+        return self.call([buffer, saturate(new, self.dtype), starts], [result], aliases={0: 0})
 
     def emit(self, frame: Frame) -> None:
         buffer, shape = frame.operand("buffer", self.dtype, None, None, None, None)

@@ -51,11 +51,16 @@ class Frame:
             message = string(f"jquant's {self._kernel} kernel: {problem}.").address
             finish(abi.call_api(self._frame, "create_error", message=message, errc=abi.INVALID_ARGUMENT))
 
-    def parallel(self, count: Value) -> Callable[[Callable[[Value], None]], None]:
-        """Runs the decorated function for each index below `count`, on several threads, and waits for them all."""
+    def parallel(
+        self, count: Value, streamed: tuple[Pointer, Value] | None = None
+    ) -> Callable[[Callable[[Value], None]], None]:
+        """Runs the decorated function for each index below `count`, on several threads, and waits for them all.
+
+        `streamed` is the start and the bytes of the weights that the tasks read in order, for reading ahead.
+        """
 
         def run(body: Callable[[Value], None]) -> None:
-            call(pool.RUN, self._frame, *closure(body), count)
+            call(pool.RUN, self._frame, *closure(body), count, *(streamed or (0, 0)))
 
         return run
 

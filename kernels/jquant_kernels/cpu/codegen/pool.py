@@ -13,11 +13,13 @@ import time
 
 import numpy as np
 
+from jquant_kernels.backend import usable_cores
 from jquant_kernels.cpu.codegen import abi, jit
 from jquant_kernels.cpu.codegen.flow import call, finish, function, loop, repeat, when
 from jquant_kernels.cpu.codegen.isa import InstructionSet, Portable
 from jquant_kernels.cpu.codegen.module import Module
 from jquant_kernels.cpu.codegen.pointers import Pointer, Variable, stack, static
+from jquant_kernels.cpu.codegen.read_ahead import History, Reader
 from jquant_kernels.cpu.codegen.values import Value, constant, effect, maximum, minimum, where
 from jquant_kernels.errors import OperandError
 
@@ -52,8 +54,7 @@ def thread_count() -> int:
     """`JQUANT_NUM_THREADS`, or else the number of processors that this process may run on."""
     setting = os.environ.get("JQUANT_NUM_THREADS")
     if not setting:
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(allowed or 1, MOST_THREADS)
+        return min(usable_cores(), MOST_THREADS)
     if not setting.isdecimal() or not 1 <= int(setting) <= MOST_THREADS:
         raise OperandError(f"JQUANT_NUM_THREADS is {setting!r}; use a whole number from 1 to {MOST_THREADS}.")
     return int(setting)
@@ -76,8 +77,8 @@ def source(isa: InstructionSet) -> str:
         settings["clock"].store(clock)
     with function(module, _HELP, 1) as (thread,):
         _Pool(isa).help(thread)
-    with function(module, RUN, 4) as (frame, task, captured, count):
-        _Pool(isa).run(frame, task, captured, count)
+    with function(module, RUN, 6) as arguments:
+        _Pool(isa).run(*arguments)
     return str(module)
 
 
@@ -86,11 +87,16 @@ class _Pool:
         self.pause = ("x86.sse2.pause",) if isa.architecture == "x86_64" else ("aarch64.isb", "i32 15")
         self.state = static("state", _STATE)
         self.settings, self.job, self.done = self.state["settings"], self.state["job"], self.state["progress"]["done"]
+        self.history = History()
 
-    def run(self, frame: Value, task: Value, captured: Value, count: Value) -> None:
+    def run(
+        self, frame: Value, task: Value, captured: Value, count: Value, weights: Value, weight_bytes: Value
+    ) -> None:
         is_busy, threads = self.state["caller"]["is_busy"], minimum(count, self.settings["threads"].load())
         with when((threads > 1) & (count < 1 << 31)), when(is_busy.compare_and_swap(0, 1)):
             self.done.atomic_store(0)
+            with when(weight_bytes > 0):
+                self.history.record(weights, weight_bytes)
             for name, value in {"threads": threads, "frame": frame, "task": task, "captured": captured}.items():
                 self.job[name].atomic_store(value)
             for thread in loop(0, threads):
@@ -111,11 +117,13 @@ class _Pool:
 
     def help(self, thread: Value) -> None:
         retirement, is_scheduled = self._now() + _LIFETIME_NANOSECONDS, self.state["is_scheduled"] + thread
+        reader = Reader(self.history, thread, self.settings["threads"].load())
         with repeat() as retire_if:
             seen = self.job["number"].atomic_load()
             finished = self._work(thread)
             with when(finished > 0):
                 self.done.atomic("add", finished)
+            reader.aim()
             deadline = minimum(self._now() + _LINGER_NANOSECONDS, retirement)
             with repeat() as leave_if:
                 leave_if(~self.job["number"].atomic_load().equals(seen))
@@ -124,6 +132,7 @@ class _Pool:
                     # A job that came just now may have counted on this helper.
                     retire_if(self.job["number"].atomic_load().equals(seen))
                     retire_if(~is_scheduled.compare_and_swap(0, 1))
+                reader.fetch_some()
                 effect(*self.pause)
 
     def _work(self, thread: Value) -> Value:
