@@ -22,7 +22,7 @@ from jquant.errors import CheckpointError, SaveError, SchemeError, UnsupportedMo
 from jquant.nn.layer import layers
 from jquant.quantization import SCHEMES
 from jquant_kernels import QFormat
-from jquant_kernels.samples import random_weight
+from jquant_kernels.samples import random_weight, relative_error
 from tests import tiny
 from tests.checkpoints.harness import fingerprint, quantized, quantized_llama, read_tensors, small_llama
 from tests.checkpoints.packers import PACKERS
@@ -316,3 +316,24 @@ def test_every_name_in_version_1_still_means_something():
     for name, saved in json.loads((VERSION_1 / "layer_paths.json").read_text()).items():
         model = jquant.Transformer(spec_json.from_json(saved["spec"]), dtype="float32", backend="reference")
         assert sorted(path for path, _ in layers(model)) == saved["paths"].split(), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group_size", [32, 128, None])
+def test_ragged_widths_multiply_as_their_dequantized_weights_after_saving(group_size, tmp_path):
+    sizes = {"hidden_size": 288, "intermediate_size": 4544, "num_hidden_layers": 1, "vocab_size": 50257}
+    folder = tiny.save(tiny.build("LlamaForCausalLM", **tiny.LLAMA | sizes, head_dim=144, tie_word_embeddings=True))
+    recipe = jquant.Recipe(format=QFormat(bits=4, group_size=group_size), activations="float")
+    jquant.convert(folder, tmp_path / "saved", quantize=jquant.Scheme(dense=recipe, embedding=recipe, head=recipe))
+    model, exact = jquant.load(tmp_path / "saved"), jquant.load(folder)
+    block, exact_block = model.decoder.blocks[0], exact.decoder.blocks[0]
+    for layer, multiply, original in (
+        (model.embedding, model.embedding.attend, exact.embedding),
+        (block.attention.output, block.attention.output, exact_block.attention.output),
+        (block.feed_forward.down, block.feed_forward.down, exact_block.feed_forward.down),
+    ):
+        weight = np.asarray(jquant.nn.dequantize(layer.stored_weight()))
+        x = np.random.default_rng(0).standard_normal((3, weight.shape[1]), np.float32)
+        assert layer.stored_weight().layout.backend == "cpu"
+        assert relative_error(weight, original.export()[0]) < 0.15
+        assert relative_error(multiply(x), x @ weight.T) < 1e-5
