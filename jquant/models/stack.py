@@ -1,6 +1,5 @@
 """A front end and its blocks: an encoder or a decoder."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import TypeVar
 
@@ -8,14 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jquant import specs
-from jquant.cache import Cache
+from jquant.cache import Cache, Window
 from jquant.models.block import Block
 from jquant.models.downsampler import Downsampler
 from jquant.models.frontends import build_frontend, embed
 from jquant.models.io import HeadChoice, Output, StackInputs
 from jquant.models.padding import length_mask, reorder, tokens_first
+from jquant.nn.attention import SelfAttention
 from jquant.nn.context import Context
 from jquant.nn.dense import Dense, Embed
 from jquant.nn.norm import normalize, optional_norm
@@ -40,6 +41,24 @@ class Stack(nnx.Module):
             for branch in block.spec.branches:
                 if isinstance(body := getattr(block, branch.name), kind):
                     yield body
+
+    def empty_cache(self, batch: int, capacity: int, dtype: DTypeLike) -> Cache:
+        """A cache for the self-attentions."""
+        bodies = list(self.bodies(SelfAttention))
+        # A bias that all layers share needs them to have the same slots.
+        widths = {body.spec.window for body in bodies if body.spec.window} if self.position is None else set()
+        windows = tuple(
+            Window(
+                layers=tuple(body.slot for body in bodies if body.spec.window == width),
+                width=width,
+                capacity=capacity,
+                offsets=jnp.zeros(batch, jnp.int32),
+            )
+            for width in sorted(widths)
+        )
+        sizes = {name: window.size for window in windows for name in window.layers}
+        layers = {body.slot: body.empty_buffers(batch, sizes.get(body.slot, capacity), dtype) for body in bodies}
+        return Cache(layers=layers, lengths=jnp.zeros(batch, jnp.int32), windows=windows)
 
     def __call__(
         self,
@@ -68,11 +87,13 @@ class Stack(nnx.Module):
             extents=lengths if inputs.position_ids is None else positions.max(1) + 1,
         )
         if cache is not None:
-            context.buffers, context.memory_lengths = cache.layers | cache.memory, cache.memory_lengths
+            cache = cache.opened(counts, x.shape[1])
+            context.buffers, context.offsets = cache.layers | cache.memory, cache.offsets
+            context.memory_lengths = cache.memory_lengths
         elif encoded is not None:
             context.memory, context.memory_lengths = as_memory(encoded, dtype)
         if self.position is not None:
-            distances = slot_distances(context, x.shape[1], x.shape[1] if cache is None else cache.capacity)
+            distances = slot_distances(context, starts, x.shape[1], x.shape[1] if cache is None else cache.capacity)
             context.shared_bias = self.position.score_bias(distances, None)
 
         states = []
@@ -87,8 +108,7 @@ class Stack(nnx.Module):
             x, counts = self.downsampler(x, context)
         if cache is not None:
             assert context.buffers is not None
-            layers = {slot: context.buffers[slot] for slot in cache.layers}
-            cache = dataclasses.replace(cache, layers=layers, lengths=starts + counts)
+            cache = cache.closed(context.buffers, counts)
             # Under `jit` an overflow cannot raise, and it must not pass for a result.
             x = jnp.where(cache.lengths[:, None, None] <= cache.capacity, x, jnp.nan)
 

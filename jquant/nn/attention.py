@@ -42,18 +42,20 @@ class SelfAttention(nnx.Module):
             queries, keys = jnp.split(rotated, (spec.num_heads,), axis=2)
             rotated = jnp.concatenate([self.query_norm(queries), self.key_norm(keys)], axis=2)
         queries, keys = jnp.split(self.position.rotate(rotated, context).astype(x.dtype), (spec.num_heads,), axis=2)
+        starts = context.first_slots(self.slot)
         if context.buffers is None:
             seen = _as_buffers(keys, values)
         else:
             seen = context.buffers[self.slot] = jquant_kernels.append(
-                context.buffers[self.slot], keys, values, context.starts, backend=context.backend
+                context.buffers[self.slot], keys, values, starts, backend=context.backend
             )
         options = AttentionOptions(scale=_scale(spec), causal=spec.causal, window=spec.window, soft_cap=spec.soft_cap)
         bias = context.shared_bias
         if bias is None:
-            bias = self.position.score_bias(slot_distances(context, count, seen.capacity), queries * options.scale)
+            distances = slot_distances(context, starts, count, seen.capacity)
+            bias = self.position.score_bias(distances, queries * options.scale)
         # Padding comes last, so causality alone hides it.
-        ends = context.starts + count if spec.causal else context.lengths
+        ends = starts + count if spec.causal else context.lengths
         mixed = jquant_kernels.attention(queries, seen, ends, options, bias=bias, backend=context.backend)
         return self.output(mixed.reshape(batch, count, -1))
 

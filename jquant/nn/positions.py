@@ -113,10 +113,10 @@ def attention_position(spec: specs.AttentionPosition | None) -> Position:
             return Position()
 
 
-def slot_distances(context: Context, count: int, capacity: int) -> jax.Array:
-    """`[B or 1, T, S]`: each key's slot minus the query's."""
+def slot_distances(context: Context, starts: jax.Array, count: int, capacity: int) -> jax.Array:
+    """`[B or 1, T, S]`: each key's slot minus the query's, for queries from slot `starts[b]` on."""
     distances = jnp.arange(capacity) - jnp.arange(count)[None, :, None]
-    return distances if context.buffers is None else distances - context.starts[:, None, None]
+    return distances if context.buffers is None else distances - starts[:, None, None]
 
 
 class Sinusoids(nnx.Module):
