@@ -5,6 +5,7 @@ import ctypes
 import functools
 import platform
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jquant.errors import SchemeError
 from jquant.quantization.grids import code_dtype, snap
 from jquant.quantization.ranges import fit_ranges
 from jquant.quantization.recipes import Extremes, Recipe
+from jquant.quantization.rescaling import UNSCALED, Rescaling
 from jquant_kernels import QArray
 
 # Two slab sizes serve every matrix, so a recipe compiles at most twice.
@@ -28,19 +30,36 @@ _LEAST_IMPORTANCE = 0.05
 Bounds = tuple[np.float32, np.float32] | None
 
 
+class _Groups(NamedTuple):
+    """`values` is `[count, group_size]`. `importance` and `columns` hold one row's groups, and `rows` is `[N, 1]`."""
+
+    values: np.ndarray
+    importance: np.ndarray
+    columns: np.ndarray
+    rows: np.ndarray
+
+
 def quantize_array(
-    matrix: np.ndarray | jax.Array, recipe: Recipe, *, name: str = "The matrix", importance: np.ndarray | None = None
+    matrix: np.ndarray | jax.Array,
+    recipe: Recipe,
+    *,
+    name: str = "The matrix",
+    importance: np.ndarray | None = None,
+    rescaling: Rescaling = UNSCALED,
 ) -> QArray:
     """`matrix` `[..., N, K]`, with a row for each output, in the portable layout on the host.
 
     Args:
         importance: `[K]`, the mean square of each input, by which a search weights the errors.
+        rescaling: multiplies the matrix first. `importance` is that of the result's inputs.
     """
     format = recipe.format
     if matrix.ndim not in (2, 3) or matrix.size == 0 or not jnp.issubdtype(matrix.dtype, jnp.floating):
         raise SchemeError(f"{name} is {matrix.dtype} {matrix.shape}; expected a float matrix or a stack of them.")
     if importance is not None and (importance.shape != matrix.shape[-1:] or not _is_unsigned(importance)):
         raise SchemeError(f"The importance for {name} must be {matrix.shape[-1]} finite, unsigned numbers.")
+    if not recipe.is_by_row:
+        matrix, rescaling = rescaling.weight(np.asarray(matrix)), UNSCALED
     along_output = format.group_axis == "output"
     matrix = np.asarray(matrix).mT if along_output else np.asarray(matrix)
     *leading, width = matrix.shape
@@ -52,7 +71,10 @@ def quantize_array(
         # Repeats of a short group's last weight leave its range as it is.
         matrix = np.pad(matrix, [*[(0, 0)] * len(leading), (0, -width % size)], mode="edge")
     weights = np.pad(_relative(None if along_output else importance, width), (0, -width % size))
-    rounded = functools.partial(_round, matrix.reshape(-1, size), weights.reshape(-1, size), bounds, recipe)
+    columns = np.pad(rescaling.columns if rescaling.columns is not None else _ones(width), (0, -width % size), "edge")
+    rows = rescaling.rows if rescaling.rows is not None else _ones(1)
+    groups = _Groups(*(array.reshape(-1, size) for array in (matrix, weights, columns)), rows[:, None])
+    rounded = functools.partial(_round, groups, bounds, recipe)
     codes, scale, zero, largest = rounded(np.dtype(recipe.scale_dtype))
     if np.isnan(largest):
         raise SchemeError(f"{name} holds NaN or infinite weights, which cannot be quantized.")
@@ -74,25 +96,29 @@ def _release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def _ones(count: int) -> np.ndarray:
+    return np.ones(count, np.float32)
+
+
 def _is_unsigned(values: np.ndarray) -> bool:
     return bool((np.isfinite(values) & (values >= 0)).all())
 
 
 def _relative(importance: np.ndarray | None, width: int) -> np.ndarray:
     if importance is None or not importance.any():
-        return np.ones(width, np.float32)
+        return _ones(width)
     typical = np.median(importance[importance > 0])
     return np.minimum(importance.astype(np.float64) / typical + _LEAST_IMPORTANCE, 1e5).astype(np.float32)
 
 
 def _round(
-    groups: np.ndarray, weights: np.ndarray, bounds: Bounds, recipe: Recipe, scale_dtype: np.dtype
+    groups: _Groups, bounds: Bounds, recipe: Recipe, scale_dtype: np.dtype
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, float]:
-    outputs, largest = None, 0.0
-    for start, (*results, slab_largest) in _round_slabs(groups, weights, bounds, recipe, scale_dtype):
-        outputs = outputs or jax.tree.map(lambda a: np.empty((len(groups), *a.shape[1:]), a.dtype), results)
+    outputs, largest, count = None, 0.0, len(groups.values)
+    for start, (*results, slab_largest) in _round_slabs(groups, bounds, recipe, scale_dtype):
+        outputs = outputs or jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), results)
         for output, result in zip(jax.tree.leaves(outputs), jax.tree.leaves(results), strict=True):
-            output[start : start + len(result)] = np.asarray(result)[: len(groups) - start]
+            output[start : start + len(result)] = np.asarray(result)[: count - start]
         largest = np.maximum(largest, np.asarray(slab_largest))
     assert outputs is not None
     codes, scale, zero = outputs
@@ -100,12 +126,14 @@ def _round(
 
 
 def _round_slabs(
-    groups: np.ndarray, weights: np.ndarray, bounds: Bounds, recipe: Recipe, scale_dtype: np.dtype
+    matrix: _Groups, bounds: Bounds, recipe: Recipe, scale_dtype: np.dtype
 ) -> Iterator[tuple[int, tuple[jax.Array, ...]]]:
     """Each slab's first group and results. The device works a few slabs ahead of the caller."""
+    groups, per_row = matrix.values, len(matrix.importance)
     large, small = (max(1, count // groups.shape[1]) for count in (_LARGE_SLAB, _SMALL_SLAB))
-    # Every slab finds its own weights in these, wherever in a row it starts.
-    repeated = np.tile(weights, (min(large, max(small, 2 * len(groups))) // len(weights) + 2, 1))
+    # Every slab finds its own columns in these, wherever in a row it starts.
+    repeats = min(large, max(small, 2 * len(groups))) // per_row + 2
+    repeated = [np.tile(array, (repeats, 1)) for array in (matrix.importance, matrix.columns)]
     pending: collections.deque[tuple[int, tuple[jax.Array, ...]]] = collections.deque()
     start = 0
     while start < len(groups):
@@ -113,23 +141,25 @@ def _round_slabs(
         slab = groups[start : start + count]
         if len(slab) < count:
             slab = np.concatenate([slab, np.zeros((count - len(slab), groups.shape[1]), groups.dtype)])
-        importance = repeated[start % len(weights) :][:count]
-        pending.append((start, _round_groups(slab, importance, bounds, recipe, scale_dtype)))
+        importance, columns = (array[start % per_row :][:count] for array in repeated)
+        rows = matrix.rows[np.arange(start, start + count) // per_row % len(matrix.rows)]
+        pending.append((start, _round_groups(_Groups(slab, importance, columns, rows), bounds, recipe, scale_dtype)))
         start += count
         if len(pending) > _SLABS_IN_FLIGHT:
             yield pending.popleft()
     yield from pending
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4), compiler_options={"xla_cpu_prefer_vector_width": 512})
+@functools.partial(jax.jit, static_argnums=(2, 3), compiler_options={"xla_cpu_prefer_vector_width": 512})
 def _round_groups(
-    rows: jax.Array, importance: jax.Array, bounds: Bounds, recipe: Recipe, scale_dtype: np.dtype
+    slab: _Groups, bounds: Bounds, recipe: Recipe, scale_dtype: np.dtype
 ) -> tuple[jax.Array, jax.Array, jax.Array | None, jax.Array]:
-    """Codes, scales and zeros for `rows` `[count, group_size]`, and the largest scale before its rounding."""
+    """Codes, scales and zeros for a slab with factors for each of its groups, and the largest scale before rounding."""
+    rows = slab.values.astype(jnp.float32) * slab.rows * slab.columns
     # With a group in each column, sums over a group are plain vector additions.
-    groups = lax.optimization_barrier(rows.astype(jnp.float32).T)
+    groups = lax.optimization_barrier(rows.T)
     low, high = (groups.min(0), groups.max(0)) if bounds is None else (jnp.full(len(rows), end) for end in bounds)
-    exact, zero = fit_ranges(groups, importance.T, low, high, recipe)
+    exact, zero = fit_ranges(groups, jnp.transpose(slab.importance), low, high, recipe)
     scale = exact.astype(scale_dtype)
     if zero is not None:
         zero = zero.astype(scale_dtype if recipe.format.zero == "shift" else code_dtype(recipe))

@@ -1,0 +1,35 @@
+"""Factors that move between neighbouring layers without changing what the model computes."""
+
+import dataclasses
+from typing import Self
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Rescaling:
+    """Float32 factors for a layer's weight; None stands for ones.
+
+    Attributes:
+        rows: `[N]`, one for each output, which the bias takes too.
+        columns: `[K]`, one for each input.
+    """
+
+    rows: np.ndarray | None = None
+    columns: np.ndarray | None = None
+
+    def part(self, start: int, count: int) -> Self:
+        """That of one of several fused projections."""
+        return self if self.rows is None else dataclasses.replace(self, rows=self.rows[start : start + count])
+
+    def weight(self, weight: np.ndarray) -> np.ndarray:
+        """Of a matrix `[..., N, K]` or a norm's vector."""
+        if self.rows is not None:
+            weight = np.multiply(weight, self.rows if weight.ndim == 1 else self.rows[:, None], dtype=np.float32)
+        return weight if self.columns is None else np.multiply(weight, self.columns, dtype=np.float32)
+
+    def bias(self, bias: np.ndarray | None) -> np.ndarray | None:
+        return bias if bias is None or self.rows is None else np.multiply(bias, self.rows, dtype=np.float32)
+
+
+UNSCALED = Rescaling()
