@@ -1,18 +1,39 @@
 """Configs and tokenizers through transformers, which knows each family's defaults. No checkpoint's code is run."""
 
+import dataclasses
 import fnmatch
 import functools
+import hashlib
+import importlib.metadata
+import json
 import logging
+import sys
+import warnings
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jquant.checkpoints.files import Files
+from jquant.checkpoints.files import Files, reading
 from jquant.errors import CheckpointError, ModelNotFoundError
+from jquant_kernels.disk_cache import DiskCache
 
 TOKENIZER_FILES = (
     *("tokenizer*.json", "tokenizer.model*", "*vocab.json", "vocab.txt", "merges.txt", "bpe.codes", "dict.txt"),
     *("tekken.json", "*.tiktoken", "spiece.model", "sentencepiece*.model", "spm.model", "*.spm"),
 )
+TOKENIZER_SETTINGS = (
+    *("special_tokens_map.json", "added_tokens.json", "normalizer.json", "chat_template.jinja", "chat_template.json"),
+)
+TEMPLATES_FOLDER = "additional_chat_templates"
+
+_RECORDS = DiskCache("tokenizers")
+_is_only_user = False
+
+
+def own_transformers() -> None:
+    """For a process in which only jquant uses transformers: keeps it from importing PyTorch, and tokenizers from it."""
+    global _is_only_user
+    _is_only_user = True
 
 
 @functools.cache
@@ -23,10 +44,19 @@ def import_transformers() -> ModuleType:
     def keep(record: logging.LogRecord) -> bool:
         return "PyTorch was not found" not in record.getMessage()
 
+    hides_torch = _is_only_user and "torch" not in sys.modules
     logger.addFilter(keep)
-    import transformers
+    if hides_torch:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        import transformers
 
-    logger.removeFilter(keep)
+        # It remembers the first answer.
+        transformers.is_torch_available()
+    finally:
+        logger.removeFilter(keep)
+        if hides_torch:
+            del sys.modules["torch"]
     return transformers
 
 
@@ -56,17 +86,52 @@ def generation_settings(generation: dict[str, Any] | None, config: dict[str, Any
 
 
 def load_tokenizer(files: Files) -> Any:
+    """transformers' tokenizer, or after `own_transformers` a stand-in that is quicker to load and answers alike."""
+    if not _is_only_user:
+        return _load_real_tokenizer(files)
+    from jquant.checkpoints import quick_tokenizer
+
+    versions = [importlib.metadata.version(name) for name in ("transformers", "tokenizers", "jinja2")]
+    basis = repr((versions, Path(quick_tokenizer.__file__).read_bytes(), files)).encode()
+    key = basis + _tokenizer_content(files)
+    if (stored := _RECORDS.read(key)) is not None:
+        record = quick_tokenizer.Record(**json.loads(stored))
+        return quick_tokenizer.QuickTokenizer(record, functools.partial(_load_real_tokenizer, files))
+    tokenizer = _load_real_tokenizer(files)
+    made = quick_tokenizer.Record.of(tokenizer, import_transformers().TokenizersBackend)
+    if made is not None and key == basis + _tokenizer_content(files):
+        _RECORDS.write(key, json.dumps(dataclasses.asdict(made)).encode())
+    return tokenizer
+
+
+def _tokenizer_content(files: Files) -> bytes:
+    """That of a Hub repository is fixed by the commit in `files`."""
+    if not files.is_folder:
+        return b""
+    patterns = (*TOKENIZER_FILES, *TOKENIZER_SETTINGS, "config.json")
+    names = [name for name in files.names_in("") if any(fnmatch.fnmatch(name, glob) for glob in patterns)]
+    content = b""
+    for name in (*names, *files.names_in(TEMPLATES_FOLDER)):
+        with reading(path := files.require(name)):
+            content += name.encode() + hashlib.sha256(path.read_bytes()).digest()
+    return content
+
+
+def _load_real_tokenizer(files: Files) -> Any:
     absent = CheckpointError(f"{files.source} has no tokenizer files, such as tokenizer.json.")
     if files.is_listed and not any(fnmatch.filter(files.names_in(""), glob) for glob in TOKENIZER_FILES):
         raise absent
     try:
-        tokenizer = import_transformers().AutoTokenizer.from_pretrained(
-            files.source,
-            revision=files.revision,
-            subfolder=files.subfolder or "",
-            token=files.token,
-            trust_remote_code=False,
-        )
+        with warnings.catch_warnings():
+            # Marian's tokenizer asks for this package, and never uses it to tokenize.
+            warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
+            tokenizer = import_transformers().AutoTokenizer.from_pretrained(
+                files.source,
+                revision=files.revision,
+                subfolder=files.subfolder or "",
+                token=files.token,
+                trust_remote_code=False,
+            )
     except Exception as error:
         raise CheckpointError(f"The tokenizer of {files.source} does not load: {error}") from error
     # Without its files, transformers builds a tokenizer that knows only the special tokens.

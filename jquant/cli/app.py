@@ -1,21 +1,27 @@
+import contextlib
 import functools
-import importlib.metadata
+import gc
+import importlib
 import pkgutil
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Annotated, Any
 
-import platformdirs
 import typer
 
 from jquant.cli import commands
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+# A program that embeds `app` keeps its own settings.
+_owns_process = False
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"jquant {importlib.metadata.version('jquant')}")
+        from importlib import metadata
+
+        print(f"jquant {metadata.version('jquant')}")
         raise typer.Exit
 
 
@@ -32,20 +38,28 @@ def _add_command(command: Callable[..., None]) -> None:
     def run(**arguments: Any) -> None:
         from jquant.errors import JQuantError
 
-        _cache_compiled_programs()
         try:
-            command(**arguments)
+            with _cache_compiled_programs() if _owns_process else contextlib.nullcontext():
+                command(**arguments)
         except JQuantError as error:
             print("jquant:", *str(error).split(), file=sys.stderr)
             raise typer.Exit(1) from error
 
 
-def _cache_compiled_programs() -> None:
+def _cache_compiled_programs() -> contextlib.AbstractContextManager[None]:
     import jax
 
+    from jquant.checkpoints.configs import own_transformers
+    from jquant.programs import cached_programs
+    from jquant_kernels.disk_cache import cache_folder
+
+    own_transformers()
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("jquant") / "programs"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        # A cache that cannot be used only costs time.
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    return cached_programs()
 
 
 for _module in pkgutil.iter_modules(commands.__path__):
@@ -53,4 +67,11 @@ for _module in pkgutil.iter_modules(commands.__path__):
 
 
 def main() -> None:
-    app(prog_name="jquant")
+    global _owns_process
+    _owns_process = True
+    # Imports make some 300,000 lasting objects, and searching them for garbage takes a tenth of a short run.
+    gc.set_threshold(100_000)
+    try:
+        app(prog_name="jquant")
+    finally:
+        gc.freeze()

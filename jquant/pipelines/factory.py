@@ -1,7 +1,6 @@
 """Picks the pipeline that a model's spec and files call for."""
 
 import os
-import warnings
 from typing import Any
 
 from jquant import specs
@@ -77,20 +76,13 @@ def pipeline(
     if tokenizer is None and files is None:
         raise InputError("This model came from no folder or repository, so pass its `tokenizer`.")
     if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = _load_tokenizer(Files.locate(tokenizer, token=token))
+        tokenizer = load_tokenizer(Files.locate(tokenizer, token=token))
     elif tokenizer is None and files is not None:
-        tokenizer = _load_tokenizer(files)
+        tokenizer = load_tokenizer(files)
     task = task or _default_task(list(possible), files, tokenizer)
     return possible[task](
         model=model, tokenizer=tokenizer, files=files, task=task, batch_size=batch_size, progress=progress
     )
-
-
-def _load_tokenizer(files: Files) -> Any:
-    with warnings.catch_warnings():
-        # Marian's tokenizer asks for this package, and never uses it to tokenize.
-        warnings.filterwarnings("ignore", "Recommended: pip install sacremoses")
-        return load_tokenizer(files)
 
 
 def _possible_tasks(spec: specs.ModelSpec) -> dict[str, type[Pipeline]]:

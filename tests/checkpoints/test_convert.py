@@ -25,7 +25,6 @@ IDS = tiny.token_ids(2, 6)
 @pytest.fixture
 def command(monkeypatch):
     # The command would turn on the compilation cache for the whole process.
-    monkeypatch.setattr("jquant.cli.app._cache_compiled_programs", lambda: None)
     return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)))
 
 

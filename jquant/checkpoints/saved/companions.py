@@ -5,24 +5,23 @@ import posixpath
 from collections.abc import Iterable
 from pathlib import Path
 
-from jquant.checkpoints.configs import TOKENIZER_FILES
+from jquant.checkpoints.configs import TEMPLATES_FOLDER, TOKENIZER_FILES, TOKENIZER_SETTINGS
 from jquant.checkpoints.files import Files, check_inside
 from jquant.checkpoints.saved.manifest import read_manifest
 from jquant.errors import CheckpointError
 
 _PATTERNS = (
     *TOKENIZER_FILES,
-    *("special_tokens_map.json", "added_tokens.json", "normalizer.json"),
-    *("chat_template.jinja", "chat_template.json", "preprocessor_config.json", "processor_config.json"),
+    *TOKENIZER_SETTINGS,
+    *("preprocessor_config.json", "processor_config.json"),
     *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
 )
-_FOLDERS = ("additional_chat_templates",)
 
 
 def companion_files(files: Files, extra: Iterable[str] = ()) -> dict[str, Path]:
     """Each such file of a checkpoint, and those named in `extra`, by its name in the saved folder."""
     names = [name for name in files.names_in("") if any(fnmatch.fnmatchcase(name, glob) for glob in _PATTERNS)]
-    for folder in (*_FOLDERS, *_module_folders(files)):
+    for folder in (TEMPLATES_FOLDER, *_module_folders(files)):
         names += files.names_in(folder)
     if (manifest := read_manifest(files)) is not None:
         names += [name for name in manifest.files if files.find(name)]

@@ -66,12 +66,21 @@ def place(array: np.ndarray, backend: str = "auto") -> jax.Array:
 
 def pack(weight: QArray, backend: str = "auto") -> QArray:
     """`weight` on the device, in the backend's layout. A format that the backend declines stays portable."""
+    laid_out = packed(weight, backend)
+    return laid_out if _is_traced(weight) else jax.tree.map(lambda leaf: place(leaf, backend), laid_out)
+
+
+def packed(weight: QArray, backend: str = "auto") -> QArray:
+    """`weight` in the backend's layout, with NumPy leaves unless it is traced."""
     name = resolve_backend(backend)
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(weight))
-    weight = unpack(weight) if traced else jax.device_get(unpack(weight))
+    weight = unpack(weight) if _is_traced(weight) else jax.device_get(unpack(weight))
     with contextlib.suppress(Declined):
         weight = get_backend(name).pack(weight)
-    return weight if traced else jax.tree.map(lambda leaf: place(leaf, name), weight)
+    return weight
+
+
+def _is_traced(weight: QArray) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(weight))
 
 
 def unpack(weight: QArray, rows: jax.Array | None = None) -> QArray:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import jax
 
+from jquant_kernels.disk_cache import cache_folder
 from jquant_kernels.dispatch.backends import is_interpreted
 from jquant_kernels.errors import KernelWarning, TuningError
 
@@ -24,10 +25,7 @@ PATH_VARIABLE = "JQUANT_TUNING_TABLE"
 def user_path() -> Path:
     if path := os.environ.get(PATH_VARIABLE):
         return Path(path)
-    # Imported here, so that a bare checkout runs without it when the variable is set.
-    import platformdirs
-
-    return platformdirs.user_cache_path("jquant") / "tuned.json"
+    return cache_folder() / "tuned.json"
 
 
 def device_name() -> str:
@@ -40,6 +38,11 @@ def find(key: str) -> tuple[str, Path] | None:
         if name := _read(path).get(device_name(), {}).get(key):
             return name, path
     return None
+
+
+def entries() -> list[dict[str, str]]:
+    """All that `find` can give on this device."""
+    return [_read(path).get(device_name(), {}) for path in (user_path(), SHIPPED_PATH)]
 
 
 def store(device: str, kernels: Mapping[str, str]) -> Path:

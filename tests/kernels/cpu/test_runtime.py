@@ -8,6 +8,7 @@ import time
 
 import jax
 import numpy as np
+import platformdirs
 import pytest
 
 import jquant_kernels
@@ -140,7 +141,7 @@ def test_threads_follow_the_affinity(monkeypatch):
 
 def test_object_code_is_kept_and_mended(monkeypatch, tmp_path):
     compiled = []
-    monkeypatch.setattr(jit.platformdirs, "user_cache_path", lambda name: tmp_path)
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: tmp_path)
     monkeypatch.setattr(jit, "compile_object", lambda source, isa: compiled.append(source) or source.encode())
     assert [jit.cached_object(source, Portable()) for source in ("a", "a", "b")] == [b"a", b"a", b"b"]
     assert compiled == ["a", "b"]
@@ -152,5 +153,5 @@ def test_object_code_is_kept_and_mended(monkeypatch, tmp_path):
 
 def test_the_cache_folder_may_be_unusable(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
-    monkeypatch.setattr(jit.platformdirs, "user_cache_path", lambda name: tmp_path / "file")
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: tmp_path / "file")
     assert jit.cached_object("", Portable()) == jit.compile_object("", Portable())

@@ -1,23 +1,19 @@
 """Compiles LLVM modules, keeps the object code on disk, and links it into this process."""
 
-import contextlib
 import functools
-import hashlib
 import itertools
-import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import llvmlite.binding as llvm
-import platformdirs
 
 from jquant_kernels.cpu.codegen.isa import InstructionSet
+from jquant_kernels.disk_cache import DiskCache
 
 # LLVM's global context is not thread-safe, and several threads may be tracing.
 LOCK = threading.RLock()
 _LIBRARY_NUMBERS = itertools.count()
-_DIGEST_BYTES = hashlib.sha256().digest_size
+_DISK = DiskCache("cpu-kernels")
 
 
 def compile_object(source: str, isa: InstructionSet) -> bytes:
@@ -43,21 +39,10 @@ def compile_object(source: str, isa: InstructionSet) -> bytes:
 
 
 def cached_object(source: str, isa: InstructionSet) -> bytes:
-    """`compile_object` through the user's cache folder. A file that fails its checksum is made again."""
-    key = hashlib.sha256(repr((source, isa.triple, isa.features, llvm.llvm_version_info)).encode())
-    path = platformdirs.user_cache_path("jquant") / "cpu-kernels" / key.hexdigest()
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-            return stored[_DIGEST_BYTES:]
-    code = compile_object(source, isa)
-    # A cache that cannot be written only costs time.
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, path.name)
-            draft.write_bytes(hashlib.sha256(code).digest() + code)
-            draft.replace(path)
+    """`compile_object` through the user's cache folder."""
+    key = repr((source, isa.triple, isa.features, llvm.llvm_version_info)).encode()
+    if (code := _DISK.read(key)) is None:
+        _DISK.write(key, code := compile_object(source, isa))
     return code
 
 
