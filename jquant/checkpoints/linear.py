@@ -2,14 +2,14 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from jquant.errors import CheckpointError, UnsupportedModelError
 from jquant.nn.rounding import StaticRounding
-from jquant.nn.weights import Composite, HostWeight, Part, from_parts, parts_of
+from jquant.nn.weights import Composite, HostWeight, Part, from_parts, map_rows, parts_of
 from jquant_kernels import QArray
 from jquant_kernels.bits import AnyArray
 
@@ -59,14 +59,14 @@ def concatenate(linears: Sequence[Linear]) -> Linear:
         else:
             runs.append([part])
     bias = None if first.bias is None else _join(*(linear.bias for linear in linears))
-    return Linear(name, from_parts([_map_rows(_join, *_with_like_outputs(run)) for run in runs]), bias)
+    return Linear(name, from_parts([map_rows(_join, *_with_like_outputs(run)) for run in runs]), bias)
 
 
 def split_experts(linear: Linear, count: int) -> Linear:
     """`[count * N, K]` as `[count, N, K]`."""
     weight, rows = linear.weight, linear.shape[0] // count
     if not isinstance(weight, Composite) and getattr(weight, "order", None) is None:
-        part = _map_rows(lambda leaf: leaf.reshape(count, rows, *leaf.shape[1:]), Part(weight))
+        part = map_rows(lambda leaf: leaf.reshape(count, rows, *leaf.shape[1:]), Part(weight))
         return dataclasses.replace(linear, weight=part.weight)
     # All experts are cut wherever one of them changes to another part.
     ends = itertools.accumulate(part.rows for part in parts_of(weight))
@@ -85,23 +85,9 @@ def _take(weight: HostWeight, rows: np.ndarray) -> list[Part]:
     cuts = np.flatnonzero(np.diff(owners)) + 1
 
     def take(owner: int, run: np.ndarray) -> Part:
-        return _map_rows(lambda leaf: leaf[run - starts[owner]], parts[owner])
+        return map_rows(lambda leaf: leaf[run - starts[owner]], parts[owner])
 
     return [take(owner, run) for owner, run in zip(owners[np.r_[0, cuts]], np.split(rows, cuts), strict=True)]
-
-
-def _map_rows(function: Callable[..., AnyArray], *parts: Part) -> Part:
-    """Applies `function` to each leaf that has a row for every output. The rest are the first part's."""
-    first = parts[0]
-    outputs = jax.tree.map(function, *(part.outputs for part in parts))
-    if not isinstance(first.weight, QArray):
-        return Part(function(*(part.weight for part in parts)), first.inputs, outputs)
-    assert first.weight.format.group_axis == "input"
-    codes, scale, zero = jax.tree.map(function, *((p.weight.codes, p.weight.scale, p.weight.zero) for p in parts))
-    shape = (*codes.shape[:-1], first.weight.shape[-1])
-    return Part(
-        dataclasses.replace(first.weight, codes=codes, scale=scale, zero=zero, shape=shape), first.inputs, outputs
-    )
 
 
 def _can_join(run: Sequence[Part], part: Part) -> bool:
@@ -138,7 +124,7 @@ def _stack(name: str, experts: Sequence[Part]) -> Part:
 
     if not all(_equal(kind(experts[0]), kind(part)) for part in experts):
         raise UnsupportedModelError(f"The experts of a layer must be quantized alike, but these are not: {name:.200}")
-    stacked = _map_rows(lambda *leaves: _join(*(leaf[None] for leaf in leaves)), *experts)
+    stacked = map_rows(lambda *leaves: _join(*(leaf[None] for leaf in leaves)), *experts)
     weight, orders = stacked.weight, [getattr(part.weight, "order", None) for part in experts]
     if any(order is not None for order in orders):
         plain = np.arange(weight.shape[-1], dtype=np.int32)

@@ -12,6 +12,7 @@ from jquant.nn.dense import Dense, Embed
 from jquant.nn.feed_forward import activate
 from jquant.nn.layer import Layer
 from jquant.nn.norm import normalize, optional_norm
+from jquant.nn.placement import on_mesh
 
 
 class Transform(nnx.Module):
@@ -37,6 +38,7 @@ class LanguageHead(nnx.Module):
         self.output = None if spec.tied else Dense(vocabulary.width, vocabulary.size, use_bias=spec.bias, role="head")
         self.offsets = Offsets((vocabulary.size,)) if spec.bias and spec.tied else None
 
+    @on_mesh
     def __call__(self, x: jax.Array, embedding: Embed) -> jax.Array:
         spec = self.spec
         x = x if self.transform is None else self.transform(x)
@@ -53,6 +55,7 @@ class Classifier(nnx.Module):
         self.transform = None if transform is None else Transform(transform, width)
         self.output = Dense(width if transform is None else transform.width, num_labels, role=None)
 
+    @on_mesh
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.output((x if self.transform is None else self.transform(x)).astype(jnp.float32))
 
@@ -61,6 +64,7 @@ class Pooler(nnx.Module):
     def __init__(self, spec: specs.Pooler, width: int) -> None:
         self.transform = Transform(spec.transform, width)
 
+    @on_mesh
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.transform(x)
 

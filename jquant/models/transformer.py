@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Iterable, Sequence
 from typing import Self
 
@@ -11,19 +12,20 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-import jquant_kernels
-from jquant import specs
+from jquant import programs, specs
 from jquant.cache import Cache
 from jquant.errors import InputError
 from jquant.models.heads import apply_head, build_head
 from jquant.models.io import HeadChoice, Output, StackInputs
+from jquant.models.memory import with_memory
 from jquant.models.origin import Origin
-from jquant.models.stack import Stack, as_memory
+from jquant.models.stack import Stack
 from jquant.models.validation import ArrayLike, chosen_heads, is_traced, speech_inputs, text_inputs
-from jquant.nn.attention import CrossAttention, SelfAttention
+from jquant.nn.attention import SelfAttention
 from jquant.nn.dense import Embed
 from jquant.nn.layer import Role
-from jquant_kernels import BackendName, KeyValues
+from jquant.nn.placement import Placement, on_mesh
+from jquant_kernels import BackendName
 
 _CACHE_DTYPES = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "int8")))
 
@@ -34,6 +36,8 @@ class Transformer(nnx.Module):
     Arguments and results have transformers' names. Padding may stand anywhere: positions count only real tokens, so a
     padded row gives what it gives alone, and the results at its padding mean nothing.
     """
+
+    placement: Placement | None = None
 
     def __init__(
         self, spec: specs.ModelSpec, *, dtype: DTypeLike, backend: BackendName, origin: Origin | None = None
@@ -48,16 +52,16 @@ class Transformer(nnx.Module):
         self.decoder = None if spec.decoder is None else Stack(spec.decoder, vocabulary)
         self.head = None if spec.head is None else build_head(spec.head, last.output_width, vocabulary)
 
+    @property
+    def mesh(self) -> jax.sharding.Mesh | None:
+        """The devices that the model is spread over, if it was given a mesh."""
+        return None if self.placement is None else self.placement.mesh
+
     def __call__(
         self,
         input_ids: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
         *,
-        inputs_embeds: ArrayLike | None = None,
-        position_ids: ArrayLike | None = None,
-        token_type_ids: ArrayLike | None = None,
-        input_features: ArrayLike | None = None,
-        input_values: ArrayLike | None = None,
         decoder_input_ids: ArrayLike | None = None,
         decoder_inputs_embeds: ArrayLike | None = None,
         decoder_attention_mask: ArrayLike | None = None,
@@ -66,6 +70,7 @@ class Transformer(nnx.Module):
         logits_to_keep: int = 0,
         output_hidden_states: bool = False,
         output_cross_attentions: bool | Iterable[Sequence[int]] = False,
+        **inputs: ArrayLike | None,
     ) -> Output:
         """Runs the model, compiled once for each shape of input.
 
@@ -74,6 +79,7 @@ class Transformer(nnx.Module):
             past_key_values: a cache from `init_cache` or from the last call. The inputs are then only the new tokens.
             logits_to_keep: a language head computes only this many last positions; 0 means all.
             output_cross_attentions: True for the weights of all heads, or the (layer, head) pairs to compute.
+            inputs: the other inputs of the first stack, which `check_inputs` lists.
         """
         spec, cache = self.spec, past_key_values
         has_both = spec.encoder is not None and spec.decoder is not None
@@ -89,32 +95,19 @@ class Transformer(nnx.Module):
             raise InputError("An encoder takes no past_key_values.")
         first = None
         if not has_both or (encoder_outputs is None and cache is None):
-            first = self.check_inputs(
-                input_ids,
-                attention_mask,
-                inputs_embeds=inputs_embeds,
-                position_ids=position_ids,
-                token_type_ids=token_type_ids,
-                input_features=input_features,
-                input_values=input_values,
-                cache=cache,
-            )
+            first = self.check_inputs(input_ids, attention_mask, **inputs, cache=cache)
+        elif inputs:
+            inspect.signature(self.check_inputs).bind(**inputs, cache=cache)
         last = first
         if spec.encoder is not None and spec.decoder is not None:
+            decoder_inputs = functools.partial(text_inputs, spec.decoder, spec.vocabulary)
             no_target = decoder_input_ids is None and decoder_inputs_embeds is None
             if no_target and spec.decoder_start_id is not None and input_ids is not None and cache is None:
-                last = text_inputs(spec.decoder, spec.vocabulary, ids=input_ids, mask=attention_mask)
+                last = decoder_inputs(ids=input_ids, mask=attention_mask)
                 last = dataclasses.replace(last, shift_behind=spec.decoder_start_id)
             else:
-                last = text_inputs(
-                    spec.decoder,
-                    spec.vocabulary,
-                    ids=decoder_input_ids,
-                    embeds=decoder_inputs_embeds,
-                    mask=decoder_attention_mask,
-                    cache=cache,
-                    prefix="decoder_",
-                )
+                ids, embeds, mask = for_decoder[:3]
+                last = decoder_inputs(ids=ids, embeds=embeds, mask=mask, cache=cache, prefix="decoder_")
             _check_same_batch(first or encoder_outputs, last)
         assert last is not None
         self._check_pooled_token(last)
@@ -161,6 +154,8 @@ class Transformer(nnx.Module):
             dtype = jnp.float16 if quantized and self.dtype == jnp.float32 else self.dtype
         if dtype not in _CACHE_DTYPES:
             raise InputError(f"A cache's dtype is one of {', '.join(map(str, _CACHE_DTYPES))}, not {dtype!r}.")
+        if encoder_outputs is not None and (rows := len(encoder_outputs.attention_mask)) != batch_size:
+            raise InputError(f"encoder_outputs has {rows} rows, but batch_size is {batch_size}.")
         return _init_cache(self.anonymous(), encoder_outputs, batch_size, capacity, np.dtype(dtype))
 
     def check_inputs(
@@ -198,6 +193,7 @@ class Transformer(nnx.Module):
             cache=cache,
         )
 
+    @on_mesh
     def run(
         self,
         inputs: StackInputs,
@@ -231,6 +227,13 @@ class Transformer(nnx.Module):
         vars(twin).update(vars(self), origin=Origin())
         return twin
 
+    @on_mesh
+    def _with_buffers(self, rows: Cache, encoded: Output | None, capacity: int, dtype: np.dtype) -> Cache:
+        """An empty cache for as many sequences as `rows` has."""
+        assert self.decoder is not None
+        cache = self.decoder.empty_cache(len(rows.lengths), capacity, dtype)
+        return cache if encoded is None else with_memory(cache, self.decoder, encoded, self.dtype, dtype, self.backend)
+
     def _check_pooled_token(self, inputs: StackInputs) -> None:
         match self.spec.head:
             case specs.Classifier(pooling=specs.LastOccurrence(token_id=token_id)):
@@ -249,13 +252,13 @@ def _check_same_batch(source: StackInputs | Output | None, target: StackInputs) 
         raise InputError(f"The encoder's input has {sizes[0]} rows, but the decoder's has {sizes[-1]}.")
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(programs.jit, static_argnums=2)
 def _encode(model: Transformer, inputs: StackInputs, output_hidden_states: bool) -> Output:
     assert model.encoder is not None
     return model.encoder(inputs, model.embedding, model.dtype, model.backend, output_hidden_states=output_hidden_states)
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7))
+@functools.partial(programs.jit, static_argnums=(5, 6, 7))
 def _run(
     model: Transformer,
     source: StackInputs | None,
@@ -287,20 +290,6 @@ def _run(
     )
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@functools.partial(programs.jit, static_argnums=(2, 3, 4))
 def _init_cache(model: Transformer, encoded: Output | None, batch: int, capacity: int, dtype: np.dtype) -> Cache:
-    assert model.decoder is not None
-    starts = jnp.zeros(batch, jnp.int32)
-    layers = {body.slot: body.empty_buffers(batch, capacity, dtype) for body in model.decoder.bodies(SelfAttention)}
-    if encoded is None:
-        return Cache(layers=layers, lengths=starts)
-    memory, memory_lengths = as_memory(encoded, model.dtype)
-    if len(memory) != batch:
-        raise InputError(f"encoder_outputs has {len(memory)} rows, but batch_size is {batch}.")
-
-    def project(body: CrossAttention) -> KeyValues:
-        empty = KeyValues.zeros(batch, body.spec.num_heads, memory.shape[1], body.spec.head_dim, dtype)
-        return jquant_kernels.append(empty, *body.project(memory), starts, backend=model.backend)
-
-    projected = {body.slot: project(body) for body in model.decoder.bodies(CrossAttention)}
-    return Cache(layers=layers, lengths=starts, memory=projected, memory_lengths=memory_lengths)
+    return model._with_buffers(Cache(layers={}, lengths=jnp.zeros(batch, jnp.int32)), encoded, capacity, dtype)

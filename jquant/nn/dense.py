@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 import jquant_kernels
 from jquant.nn.layer import Layer, Role
 from jquant.nn.rounding import kernel_activations, rounded, row_scale
-from jquant.nn.weights import Composite, Part, parts_of
+from jquant.nn.weights import Composite, Part, Weight, parts_of
 from jquant_kernels import Activations, QArray
 
 
@@ -40,7 +40,12 @@ class Matrix(Layer):
     def _multiply(self, x: jax.Array) -> jax.Array:
         if self.observer:
             self.observer(x, None)
-        weight, bias = self.stored_weight(), self.stored_bias()
+        if self.placement is not None:
+            return self.placement.multiply(self, x)
+        return self.product(self.stored_weight(), self.stored_bias(), x)
+
+    def product(self, weight: Weight, bias: jax.Array | None, x: jax.Array, *routing: jax.Array) -> jax.Array:
+        """The layer's result with this weight, which may be one device's shard of it."""
         if not isinstance(weight, Composite):
             return self._product(x, Part(weight), bias, transposed=self.weight_name != "kernel")
         ends = list(itertools.accumulate(part.rows for part in weight.parts))
@@ -114,8 +119,11 @@ class Embed(Matrix):
             )
 
     def __call__(self, ids: jax.Array) -> jax.Array:
+        return self.rows(self.stored_weight(), ids) if self.placement is None else self.placement.look_up(self, ids)
+
+    def rows(self, weight: Weight, ids: jax.Array) -> jax.Array:
         # Roundings on a table are those of the head that is tied to it.
-        table = parts_of(self.stored_weight())[0].weight
+        table = parts_of(weight)[0].weight
         if isinstance(table, QArray):
             return jquant_kernels.lookup(table, ids, self.dtype)
         return table.at[ids].get(mode="fill", wrap_negative_indices=False).astype(self.dtype)
@@ -131,13 +139,21 @@ class ExpertDense(Matrix):
     def __init__(self, experts: int, in_features: int, sections: tuple[int, ...]) -> None:
         super().__init__((experts, sum(sections), in_features), role="dense", sections=sections * experts)
 
-    def __call__(self, x: jax.Array, experts: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, experts: jax.Array, shares: jax.Array | None = None) -> jax.Array:
+        """With `shares`, the weighted sum over the last axis of `experts`, which is less for devices to exchange."""
         if self.observer:
             self.observer(x, experts)
-        results = []
-        for part in parts_of(self.stored_weight()):
+        routing = (experts,) if shares is None else (experts, shares)
+        if self.placement is not None:
+            return self.placement.multiply(self, x, *routing)
+        return self.product(self.stored_weight(), None, x, *routing)
+
+    def product(self, weight: Weight, bias: jax.Array | None, x: jax.Array, *routing: jax.Array) -> jax.Array:
+        (experts, *shares), results = routing, []
+        for part in parts_of(weight):
             inputs, outputs = jax.tree.map(lambda leaf: leaf[experts], (part.inputs, part.outputs))
             activations = self.activations if inputs is None else "float"
             y = jquant_kernels.expert_matmul(rounded(x, inputs), part.weight, experts, activations=activations)
             results.append(rounded(y, outputs))
-        return jnp.concatenate(results, -1)
+        y = jnp.concatenate(results, -1)
+        return (y * shares[0][..., None]).sum(-2) if shares else y

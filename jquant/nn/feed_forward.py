@@ -57,4 +57,4 @@ class Experts(nnx.Module):
             shares /= shares.sum(-1, keepdims=True)
         copies = jnp.broadcast_to(x[..., None, :], (*chosen.shape, x.shape[-1]))
         hidden = activate(self.spec.activation, self.up(copies, chosen), gated=True).astype(x.dtype)
-        return (self.down(hidden, chosen) * shares[..., None]).sum(-2)
+        return self.down(hidden, chosen, shares)

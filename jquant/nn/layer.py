@@ -9,9 +9,11 @@ from flax import nnx
 
 import jquant_kernels
 from jquant.errors import SchemeError
+from jquant.nn.placement import LayerPlacement
 from jquant.nn.rounding import rounded
 from jquant.nn.weights import Composite, HostWeight, Weight, map_matrices, parts_of
 from jquant_kernels import BackendName, QArray
+from jquant_kernels.dispatch.backends import Declined, get_backend
 
 Role: TypeAlias = Literal["dense", "embedding", "head"]
 
@@ -32,9 +34,11 @@ class Layer(nnx.Module):
     Attributes:
         weight_shape: the weight's shape with the output axis first, as checkpoints and `QArray` have it.
         role: which of a scheme's recipes quantizes the weight; None keeps it float.
+        placement: on a mesh, how the weight is spread. The variables then hold all devices' shards, end to end.
     """
 
     weight_name: ClassVar[str] = "weight"
+    placement: LayerPlacement | None = None
 
     def __init__(self, weight_shape: tuple[int, ...], *, use_bias: bool = False, role: Role | None = None) -> None:
         self.weight_shape = weight_shape
@@ -75,31 +79,51 @@ class Layer(nnx.Module):
                 raise jquant_kernels.OperandError(f"{type(self).__name__} expects shape {shape}, not {given.shape}.")
         if bias is not None and self.bias is None:
             raise jquant_kernels.OperandError(f"This {type(self).__name__} has no bias, but was given one.")
-        if isinstance(weight, QArray | Composite):
-            packed = map_matrices(
-                lambda matrix: jquant_kernels.pack(matrix, name),
-                lambda array: jquant_kernels.place(np.asarray(array), name),
-                weight,
-            )
-            setattr(self, self.weight_name, QParam(packed))
+        bias = None if bias is None else np.asarray(bias, np.float32)
+        if self.placement is not None:
+            self.placement.store(self, weight, bias)
         else:
-            # Vectors are small, and widening them here saves an operation on every call.
-            weight = np.asarray(weight, np.float32 if weight.ndim == 1 else None)
-            stored = weight.T if self.weight_name == "kernel" else weight
-            setattr(self, self.weight_name, nnx.Param(jquant_kernels.place(stored, name)))
-        if bias is not None:
-            self.bias = nnx.Param(jquant_kernels.place(np.asarray(bias, np.float32), name))
+            self.hold(*jax.tree.map(lambda leaf: _placed(leaf, name), (self.to_stored(weight), bias)))
 
     def export(self) -> tuple[HostWeight, np.ndarray | None]:
         """The weight and bias on the host, as `assign` takes them."""
-        weight = self.stored_weight()
-        if self.is_quantized:
-            return jax.device_get((map_matrices(_unpack, np.asarray, weight), self.stored_bias()))
-        stored, bias = jax.device_get((weight, self.stored_bias()))
-        return (stored.T if self.weight_name == "kernel" else stored), bias
+        if self.placement is not None:
+            return self.placement.export(self)
+        return self.from_stored(self.stored_weight()), jax.device_get(self.stored_bias())
+
+    def to_stored(self, weight: Weight) -> HostWeight:
+        """A weight, or a shard of one, in the layout that the layer's backend reads. It is still on the host."""
+        if isinstance(weight, QArray | Composite):
+            return map_matrices(lambda matrix: packed(matrix, self.backend), np.asarray, weight)
+        # Vectors are small, and widening them here saves an operation on every call.
+        weight = np.asarray(weight, np.float32 if weight.ndim == 1 else None)
+        return weight.T if self.weight_name == "kernel" else weight
+
+    def from_stored(self, stored: Weight) -> HostWeight:
+        if isinstance(stored, QArray | Composite):
+            return jax.device_get(map_matrices(_unpack, np.asarray, stored))
+        return np.asarray(stored).T if self.weight_name == "kernel" else np.asarray(stored)
+
+    def hold(self, stored: Weight, bias: jax.Array | None) -> None:
+        kind = QParam if isinstance(stored, QArray | Composite) else nnx.Param
+        setattr(self, self.weight_name, kind(stored))
+        if bias is not None:
+            self.bias = nnx.Param(bias)
 
 
 _unpack = jax.jit(jquant_kernels.unpack)
+
+
+def packed(weight: QArray, backend: BackendName) -> QArray:
+    weight = jax.device_get(jquant_kernels.unpack(weight))
+    try:
+        return get_backend(backend).pack(weight)
+    except Declined:
+        return weight
+
+
+def _placed(leaf: np.ndarray, backend: BackendName) -> jax.Array:
+    return leaf if isinstance(leaf, jax.core.Tracer) else jquant_kernels.place(leaf, backend)
 
 
 def layers(model: nnx.Module) -> Iterator[tuple[str, Layer]]:

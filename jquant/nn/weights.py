@@ -68,5 +68,19 @@ def map_matrices(quantized: Callable[[QArray], QArray], other: Callable[[AnyArra
     )
 
 
+def map_rows(function: Callable[..., AnyArray], *parts: Part) -> Part:
+    """Applies `function` to each portable leaf that has a row for every output. The rest are the first part's."""
+    first = parts[0]
+    outputs = jax.tree.map(function, *(part.outputs for part in parts))
+    if not isinstance(first.weight, QArray):
+        return Part(function(*(part.weight for part in parts)), first.inputs, outputs)
+    assert first.weight.format.group_axis == "input"
+    codes, scale, zero = jax.tree.map(function, *((p.weight.codes, p.weight.scale, p.weight.zero) for p in parts))
+    shape = (*codes.shape[:-1], first.weight.shape[-1])
+    return Part(
+        dataclasses.replace(first.weight, codes=codes, scale=scale, zero=zero, shape=shape), first.inputs, outputs
+    )
+
+
 def _output_axis(shape: Sequence[int]) -> int:
     return max(len(shape) - 2, 0)
