@@ -1,1 +1,1 @@
-"""Times text generation on the CPU beside CTranslate2 and llama.cpp."""
+"""Times every task on the CPU beside the fastest peers."""

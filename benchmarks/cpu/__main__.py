@@ -1,96 +1,73 @@
-"""Times greedy generation beside CTranslate2 and llama.cpp, in turn, and prints the ratios."""
+"""Times every task beside its fastest peer, in turn, and prints the ratios beside their targets."""
 
 import argparse
-import contextlib
+import dataclasses
+import fnmatch
 import json
-import multiprocessing
-import statistics
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import huggingface_hub
-import numpy as np
 import platformdirs
-import tokenizers
 
-from benchmarks.cpu.engines import ENGINES
-from benchmarks.cpu.worker import Setup, measure
+from benchmarks.cpu import report, turns
+from benchmarks.cpu.contest import Row, Setting
+from benchmarks.cpu.rows import DECODER, all_rows
 
-# Rows, prompt tokens and new tokens.
-WORKLOADS = {
-    "decode": (1, 16, 64),
-    "decode-after-2048": (1, 2048, 48),
-    "decode-batch-16": (16, 16, 32),
-    "prefill-512": (1, 512, 1),
-}
-RATIOS = (("jquant int4", "llama.cpp Q4_0"), ("jquant int8", "llama.cpp Q8_0"), ("jquant int8", "CTranslate2 int8"))
-# Any working model continues a count, so an engine that was set up wrongly shows in its text.
-_TEXT = ", ".join(map(str, range(1, 2000)))
-_SETTLING_SECONDS = 0.3
+_DATA = Path(__file__).parents[3] / "shared" / "data"
 
 
-def _parse_arguments() -> argparse.Namespace:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="a Llama: Hub name or folder")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
-    parser.add_argument("--json", type=Path, help="also write every timing to this file")
-    return parser.parse_args()
+    add = parser.add_argument
+    add("--rows", "--workloads", nargs="+", default=["*"], help="names or globs, such as decode/int4 or 'beams-*'")
+    add("--list", action="store_true", help="only print the rows' names")
+    add("--prepare", action="store_true", help="only convert the models and compile, which a later run then skips")
+    add("--model", default=DECODER, help="the decoder, a Llama: Hub name or folder")
+    add("--text", type=Path, default=_DATA / "wiki.test.raw", help="English prose, a paragraph a line")
+    add("--audio", type=Path, default=_DATA / "librispeech-2412-153948-0000.flac", help="about 10 s of English speech")
+    add("--cache", type=Path, default=platformdirs.user_cache_path("jquant") / "benchmarks", help="for prepared files")
+    add("--threads", type=int, default=2)
+    add("--rounds", type=int, help="by default 3, and fewer for long works")
+    add("--json", type=Path, help="also write every timing to this file")
+    add("--plot", type=Path, help="also draw the ratios, as .png or .svg")
+    return parser
 
 
-def _time_all(arguments: argparse.Namespace) -> dict[str, dict[str, list[float]]]:
-    """Tokens a second by workload, engine and round."""
-    folder = Path(arguments.model).resolve()
-    if not folder.is_dir():
-        wanted = ["*.json", "model*.safetensors", "merges.txt"]
-        folder = Path(huggingface_hub.snapshot_download(arguments.model, allow_patterns=wanted))
-    stamp = (folder / "config.json").stat().st_mtime_ns
-    scratch = platformdirs.user_cache_path("jquant") / "benchmarks" / f"{folder.name}-{stamp}"
-    scratch.mkdir(parents=True, exist_ok=True)
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    ids = np.array(tokenizer.encode(_TEXT).ids, np.int32)
-    speeds: dict[str, dict[str, list[float]]] = {}
-    with contextlib.ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        workers = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in arguments.engines}
-        for workload in arguments.workloads:
-            rows, length, count = WORKLOADS[workload]
-            prompts = ids[: rows * length].reshape(rows, length)
-            speeds[workload] = {name: [] for name in workers}
-            # The first round loads, compiles and warms up.
-            for round_index in range(arguments.rounds + 1):
-                for name, worker in workers.items():
-                    time.sleep(_SETTLING_SECONDS)
-                    setup = Setup(name, folder, scratch, arguments.threads)
-                    result = worker.submit(measure, setup, prompts, count).result()
-                    if round_index:
-                        speeds[workload][name].append(result.tokens_per_second)
-                    else:
-                        print(f"{workload}, {name}: {tokenizer.decode(result.tokens[:16])!r}", file=sys.stderr)
-    return speeds
-
-
-def _print_table(speeds: dict[str, dict[str, list[float]]], engines: list[str]) -> None:
-    print("| Tokens/s, median |", " | ".join(speeds), "|")
-    print("|---" * (len(speeds) + 1) + "|")
-    for name in engines:
-        print(f"| {name} |", " | ".join(f"{statistics.median(by[name]):,.1f}" for by in speeds.values()), "|")
-    for ours, peer in RATIOS:
-        if ours in engines and peer in engines:
-            ratios = (np.median(np.divide(by[ours], by[peer])) for by in speeds.values())
-            print(f"| {ours} / {peer} |", " | ".join(f"{ratio:.2f}x" for ratio in ratios), "|")
+def is_selected(row: Row, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(row.name, pattern) or fnmatch.fnmatchcase(row.work.name, pattern)
 
 
 def main() -> None:
-    arguments = _parse_arguments()
-    speeds = _time_all(arguments)
-    _print_table(speeds, arguments.engines)
-    if arguments.json:
-        arguments.json.write_text(json.dumps(speeds, indent=2))
+    parser = _parser()
+    arguments, start = parser.parse_args(), time.perf_counter()
+    rows = [row for row in all_rows(arguments.model) if any(is_selected(row, name) for name in arguments.rows)]
+    if unknown := [name for name in arguments.rows if not any(is_selected(row, name) for row in rows)]:
+        parser.error(f"no row is named {unknown[0]}; see --list")
+    if arguments.list:
+        print(*(row.name for row in rows), sep="\n")
+        return
+    if arguments.threads < 1 or (arguments.rounds is not None and arguments.rounds < 1):
+        parser.error("--threads and --rounds must be 1 or more")
+    for option in {option for row in rows for option in row.work.needs}:
+        if not getattr(arguments, option).is_file():
+            parser.error(f"there is no file {getattr(arguments, option)}; pass --{option}, or select other --rows")
+    arguments.cache.mkdir(parents=True, exist_ok=True)
+    setting = Setting(cache=arguments.cache, text=arguments.text, audio=arguments.audio, threads=arguments.threads)
+    if arguments.prepare:
+        list(turns.run(rows, setting, 0))
+        return
+    results = []
+    print(report.HEADER)
+    for row, samples in turns.run(rows, setting, arguments.rounds):
+        results.append(report.result(row, samples))
+        print(results[-1].markdown(), flush=True)
+        # After every row, so that an interrupted run keeps what it has.
+        if arguments.json:
+            arguments.json.write_text(json.dumps([dataclasses.asdict(result) for result in results], indent=1))
+    if arguments.plot:
+        report.plot(results, arguments.plot)
+    print(f"The run took {time.perf_counter() - start:.0f} s.", file=sys.stderr)
 
 
 if __name__ == "__main__":
