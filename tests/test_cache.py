@@ -84,6 +84,7 @@ def test_single_tokens_can_always_be_rewound():
     feed(dataclasses.replace(cache, lengths=cache.lengths * 0), 8)
 
 
+@pytest.mark.slow
 def test_rewinding_too_far_is_an_error_or_nan():
     cache = filled(400)
     lengths = cache.shortest_rewind - np.array([0, 1, 0])
@@ -167,6 +168,7 @@ def test_a_step_copies_buffers_only_when_it_slides():
         assert not re.search(rf"= f32\[3,2,({SLOTS}|{CAPACITY}),16\]\S* (copy|fusion)\(", body)
 
 
+@pytest.mark.slow
 def test_replacing_rows_that_share_their_memory():
     bart, source = models.model("bart"), models.inputs("bart")
     cache = bart.init_cache(3, 16, encoder_outputs=bart.encode(**source))

@@ -20,6 +20,7 @@ from jquant.nn.attention import SelfAttention
 from jquant.nn.context import Context
 from jquant.nn.dense import Dense, Embed
 from jquant.nn.norm import normalize, optional_norm
+from jquant.nn.placement import on_mesh
 from jquant.nn.positions import RelativeBuckets, slot_distances
 from jquant_kernels import BackendName
 
@@ -60,6 +61,7 @@ class Stack(nnx.Module):
         layers = {body.slot: body.empty_buffers(batch, sizes.get(body.slot, capacity), dtype) for body in bodies}
         return Cache(layers=layers, lengths=jnp.zeros(batch, jnp.int32), windows=windows)
 
+    @on_mesh
     def __call__(
         self,
         inputs: StackInputs,
