@@ -10,3 +10,6 @@ Dtype = Annotated[str | None, typer.Option(help="Of the arithmetic: float32, bfl
 Backend = Annotated[str, typer.Option(help="auto, cpu, gpu, tpu or reference.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Mesh = Annotated[
+    str | None, typer.Option(help="Devices to spread the model over, such as model=4 or data=2,model=2 or fsdp=8.")
+]

@@ -17,6 +17,7 @@ from jquant.nn.dense import Matrix
 from jquant.nn.inspection import verify_kernels
 from jquant.nn.layer import layers
 from jquant.quantization import Scheme, SchemeLike, read_calibration, resolve_scheme
+from jquant.sharding import MeshLike, place_modules, resolve_mesh
 
 _CALIBRATION_LENGTH = 512
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -30,6 +31,7 @@ def load(
     activation_scales: Location | None = None,
     dtype: DTypeLike | None = None,
     backend: str = "auto",
+    mesh: MeshLike | None = None,
     config: Any = None,
     revision: str | None = None,
     subfolder: str | None = None,
@@ -48,13 +50,15 @@ def load(
         dtype: that of the arithmetic; by default float32 on CPU and bfloat16 on GPU and TPU.
         backend: "auto", "cpu", "gpu", "tpu" or "reference". A model for an absent device can be traced and lowered
             for it, and runs in plain XLA here.
+        mesh: devices to spread the model over: a `jax.sharding.Mesh`, or sizes such as `{"data": 2, "model": 4}` or
+            "model=4". The axis "model" splits each matrix, "data" the batch, and "fsdp" the batch and the stored bytes.
         config: for a state dict: a transformers config, its JSON as a dict, or the folder or Hub name that has it.
         round_activations: whether CPU kernels may round activations to int8 in small groups. Rounding that a
             checkpoint declares is part of the model, and always applied.
         progress: whether to draw a progress bar on stderr; by default, if that is a terminal.
     """
     scheme = checked_scheme(quantize, calibration)
-    name = jquant_kernels.resolve_backend(backend)
+    name, devices = jquant_kernels.resolve_backend(backend), resolve_mesh(mesh)
     arithmetic = float_dtype(("bfloat16" if name in ("gpu", "tpu") else "float32") if dtype is None else dtype)
     needs_floats = quantize is not None or activation_scales is not None
     opened = open_source(
@@ -69,15 +73,18 @@ def load(
         if isinstance(calibration, str | os.PathLike):
             calibration = _token_windows(calibration, opened, token)
     streamed = scheme if calibration is None else None
+    if devices is not None and calibration is None:
+        place_modules(model, devices)
     for ready in converted_layers(model, opened, streamed, smoothing(activation_scales, model, opened), progress):
         layer = targets[ready.path]
-        layer.assign(ready.linear.weight, ready.linear.bias, backend=name)
-        if isinstance(layer, Matrix) and layer.is_quantized:
+        if isinstance(layer, Matrix) and not isinstance(ready.linear.weight, np.ndarray):
             layer.activations = ready.activations
+        layer.assign(ready.linear.weight, ready.linear.bias, backend=name)
         # Or this layer's host copy would outlive the reading of the next.
         del ready
     if scheme is not None and calibration is not None:
         model = quantization.quantize(model, scheme, calibration=calibration, sources=sources, progress=progress)
+        model = model if devices is None else quantization.to(model, mesh=devices.mesh)
     for _, layer in () if round_activations else layers(model):
         if isinstance(layer, Matrix) and layer.is_quantized and layer.activations == "auto":
             layer.activations = "float"

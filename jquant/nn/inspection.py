@@ -14,7 +14,7 @@ import jquant_kernels
 from jquant.nn.dense import Embed, Matrix
 from jquant.nn.layer import Layer, layers
 from jquant.nn.rounding import DynamicRounding, Rounding
-from jquant.nn.weights import Part, parts_of
+from jquant.nn.weights import Part, Weight, parts_of
 from jquant_kernels import Explanation, QArray
 
 
@@ -25,6 +25,8 @@ class LayerReport:
     bits_per_weight: with scales, zeros, order and the backend's padding.
     bytes: in memory, with the bias.
     kernels: those that decode one token, for each part and each use of it.
+    placement: on a mesh, how the layer is split, and what of it is padded or replicated.
+    device_bytes: what one device holds of it.
     """
 
     path: str
@@ -33,6 +35,8 @@ class LayerReport:
     bits_per_weight: float
     bytes: int
     kernels: tuple[Explanation, ...]
+    placement: str | None = None
+    device_bytes: int
 
 
 def inspect(model: nnx.Module) -> list[LayerReport]:
@@ -51,10 +55,12 @@ def inspect(model: nnx.Module) -> list[LayerReport]:
             LayerReport(
                 path=path,
                 shape=layer.weight_shape,
-                formats=tuple(map(_describe, parts_of(weight))),
+                formats=tuple(map(_describe, parts_of(_local_weight(layer)))),
                 bits_per_weight=8 * size / math.prod(layer.weight_shape),
                 bytes=size + (0 if bias is None else bias.nbytes),
                 kernels=kernels,
+                placement=None if layer.placement is None else layer.placement.describe(),
+                device_bytes=sum(map(_device_bytes, jax.tree.leaves((weight, bias)))),
             )
         )
     return reports
@@ -70,12 +76,21 @@ def verify_kernels(model: nnx.Module, dtype: DTypeLike) -> None:
 def _uses(layer: Layer) -> Iterator[tuple[QArray | jax.Array, dict[str, Any]]]:
     if not isinstance(layer, Matrix):
         return
-    for part in parts_of(layer.stored_weight()):
+    for part in parts_of(_local_weight(layer)):
         if isinstance(layer, Embed):
             yield part.weight, {"operation": "lookup"}
         if not isinstance(layer, Embed) or layer.role == "head":
             bias = None if layer.bias is None else jax.ShapeDtypeStruct((part.rows,), jnp.float32)
             yield part.weight, {"activations": layer.activations_of(part), "bias": bias}
+
+
+def _local_weight(layer: Layer) -> Weight:
+    return layer.stored_weight() if layer.placement is None else layer.placement.local_shapes(layer)
+
+
+def _device_bytes(leaf: jax.Array) -> int:
+    sharding = getattr(leaf, "sharding", None)
+    return math.prod(sharding.shard_shape(leaf.shape) if sharding else leaf.shape) * leaf.dtype.itemsize
 
 
 def _describe(part: Part) -> str:

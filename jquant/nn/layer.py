@@ -13,7 +13,7 @@ from jquant.nn.placement import LayerPlacement
 from jquant.nn.rounding import rounded
 from jquant.nn.weights import Composite, HostWeight, Weight, map_matrices, parts_of
 from jquant_kernels import BackendName, QArray
-from jquant_kernels.dispatch.backends import Declined, get_backend
+from jquant_kernels.dispatch.backends import packed
 
 Role: TypeAlias = Literal["dense", "embedding", "head"]
 
@@ -112,14 +112,6 @@ class Layer(nnx.Module):
 
 
 _unpack = jax.jit(jquant_kernels.unpack)
-
-
-def packed(weight: QArray, backend: BackendName) -> QArray:
-    weight = jax.device_get(jquant_kernels.unpack(weight))
-    try:
-        return get_backend(backend).pack(weight)
-    except Declined:
-        return weight
 
 
 def _placed(leaf: np.ndarray, backend: BackendName) -> jax.Array:

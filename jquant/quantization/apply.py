@@ -1,6 +1,7 @@
 """Quantizes or repacks a model that is in memory."""
 
 import logging
+from types import EllipsisType
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from jquant.quantization.recipes import Recipe
 from jquant.quantization.rounding import quantize_array
 from jquant.quantization.rules import Sources
 from jquant.quantization.schemes import SchemeLike, resolve_scheme
+from jquant.sharding import MeshLike, place_modules, resolve_mesh
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +48,10 @@ def quantize(
         raise SchemeError(f"`quantize` takes an NNX model, not a {type(model).__name__}; use `jquant.load` for that.")
     if calibration is None:
         scheme.check_data_free()
+    elif (mesh := _mesh_of(model)) is not None:
+        # Calibration watches whole layers, one at a time.
+        quantized = quantize(to(model, mesh=None), scheme, calibration=calibration, sources=sources, progress=progress)
+        return to(quantized, mesh=mesh)
     before, model = weight_bytes(model), adopted(model)
     found, recipes = dict(layers(model)), scheme.recipes(model, sources)
     if not recipes:
@@ -55,7 +61,8 @@ def quantize(
             raise SchemeError(f"{path} is already quantized; start from the float model.")
     for path, layer in found.items():
         # Rounding checks its own matrices, but in calibration a bad one would first spoil what the next layers see.
-        unchecked = layer.stored_bias() if path in recipes and calibration is None else layer.export()
+        checks_itself = path in recipes and calibration is None and layer.placement is None
+        unchecked = layer.stored_bias() if checks_itself else layer.export()
         if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(unchecked)):
             raise SchemeError(f"{path} holds NaN or infinite weights, which cannot be quantized.")
     ties = _ties(found)
@@ -76,20 +83,29 @@ def quantize(
     return model
 
 
-def to(model: Model, *, backend: str) -> Model:
-    """A copy of the model with the same weights, packed for another backend."""
-    name = jquant_kernels.resolve_backend(backend)
-    model = nnx.clone(model)
+def to(model: Model, *, backend: str | None = None, mesh: MeshLike | EllipsisType | None = ...) -> Model:
+    """A copy of the model with the same weights, packed for another backend or spread over another mesh.
+
+    What is not given stays as it is. `mesh=None` brings the model to one device.
+    """
+    name = None if backend is None else jquant_kernels.resolve_backend(backend)
+    devices = resolve_mesh(_mesh_of(model) if isinstance(mesh, EllipsisType) else mesh)
+    sources, model = dict(layers(model)), nnx.clone(model)
+    place_modules(model, devices)
     found = dict(layers(model))
     ties = _ties(found)
+    for path, layer in found.items():
+        layer.assign(*sources[path].export(), backend=name or layer.backend)
     for _, module in nnx.iter_modules(model):
-        if isinstance(module, Layer):
-            module.assign(*module.export(), backend=name)
-        elif isinstance(module, Transformer):
-            module.backend = name
+        if isinstance(module, Transformer):
+            module.backend = name or module.backend
     _retie(found, ties)
     _verify(model)
     return model
+
+
+def _mesh_of(model: nnx.Module) -> jax.sharding.Mesh | None:
+    return model.mesh if isinstance(model, Transformer) else None
 
 
 def _verify(model: nnx.Module) -> None:
