@@ -8,6 +8,9 @@ from .cache import Cache as Cache
 from .errors import JQuantError as JQuantError
 from .generation import generate as generate
 from .generation import stream as stream
+from .generation.scoring import score as score
+from .generation.stepping import decode_step as decode_step
+from .generation.stepping import prefill as prefill
 from .loading import convert as convert
 from .loading import load as load
 from .loading import save as save
@@ -17,6 +20,7 @@ from .nn import QFormat as QFormat
 from .nn.inspection import inspect as inspect
 from .nn.layer import weight_bytes as weight_bytes
 from .pipelines import pipeline as pipeline
+from .programs import cached_programs as cached_programs
 from .quantization import Recipe as Recipe
 from .quantization import Scheme as Scheme
 from .quantization import quantize as quantize

@@ -36,9 +36,11 @@ class Block(nnx.Module):
             shared = x if stage.norm is None else self._normalize(f"{first}_norm", x)
             for branch in stage.branches:
                 y = shared if branch.norm is None else self._normalize(f"{branch.name}_norm", shared)
-                y = getattr(self, branch.name)(y.astype(context.dtype), context)
-                y = self._normalize(f"{branch.name}_output_norm", y)
-                x += y if branch.scale == 1 else y * branch.scale
+                body, y = getattr(self, branch.name), y.astype(context.dtype)
+                if branch.output_norm is None and branch.scale == 1:
+                    x = body(y, context, residual=x)
+                else:
+                    x += self._normalize(f"{branch.name}_output_norm", body(y, context)) * branch.scale
             x = self._normalize(f"{first}_post_norm", x)
         return x
 

@@ -31,24 +31,20 @@ class SelfAttention(nnx.Module):
     def empty_buffers(self, batch: int, capacity: int, dtype: DTypeLike) -> KeyValues:
         return KeyValues.zeros(batch, self.spec.num_kv_heads, capacity, self.spec.head_dim, dtype)
 
-    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+    def __call__(self, x: jax.Array, context: Context, residual: jax.Array | None = None) -> jax.Array:
         spec = self.spec
         batch, count, _ = x.shape
         heads = self.qkv(x).reshape(batch, count, -1, spec.head_dim)
         if spec.clip is not None:
             heads = jnp.clip(heads, -spec.clip, spec.clip)
-        rotated, values = jnp.split(heads, (spec.num_heads + spec.num_kv_heads,), axis=2)
         if self.query_norm is not None and self.key_norm is not None:
-            queries, keys = jnp.split(rotated, (spec.num_heads,), axis=2)
-            rotated = jnp.concatenate([self.query_norm(queries), self.key_norm(keys)], axis=2)
-        queries, keys = jnp.split(self.position.rotate(rotated, context).astype(x.dtype), (spec.num_heads,), axis=2)
-        starts = context.first_slots(self.slot)
-        if context.buffers is None:
-            seen = _as_buffers(keys, values)
-        else:
-            seen = context.buffers[self.slot] = jquant_kernels.append(
-                context.buffers[self.slot], keys, values, starts, backend=context.backend
-            )
+            queries, keys, values = jnp.split(heads, (spec.num_heads, spec.num_heads + spec.num_kv_heads), axis=2)
+            heads = jnp.concatenate([self.query_norm(queries), self.key_norm(keys), values], axis=2, dtype=x.dtype)
+        starts, rotation = context.first_slots(self.slot), self.position.rotation(context)
+        cached = () if context.buffers is None else (context.buffers[self.slot], starts)
+        queries, seen = jquant_kernels.split_heads(heads, spec.num_kv_heads, rotation, *cached, backend=context.backend)
+        if context.buffers is not None:
+            context.buffers[self.slot] = seen
         options = AttentionOptions(scale=_scale(spec), causal=spec.causal, window=spec.window, soft_cap=spec.soft_cap)
         bias = context.shared_bias
         if bias is None:
@@ -57,7 +53,7 @@ class SelfAttention(nnx.Module):
         # Padding comes last, so causality alone hides it.
         ends = starts + count if spec.causal else context.lengths
         mixed = jquant_kernels.attention(queries, seen, ends, options, bias=bias, backend=context.backend)
-        return self.output(mixed.reshape(batch, count, -1))
+        return self.output.finish(mixed.reshape(batch, count, -1), residual)
 
 
 class CrossAttention(nnx.Module):
@@ -73,7 +69,7 @@ class CrossAttention(nnx.Module):
         keys, values = jnp.split(self.key_value(memory).reshape(*memory.shape[:2], -1, self.spec.head_dim), 2, axis=2)
         return keys, values
 
-    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+    def __call__(self, x: jax.Array, context: Context, residual: jax.Array | None = None) -> jax.Array:
         batch, count, _ = x.shape
         assert context.memory_lengths is not None
         # Beams are adjacent rows that share one row of memory, which is then read once for all of them.
@@ -82,13 +78,13 @@ class CrossAttention(nnx.Module):
             assert context.buffers is not None
             seen = context.buffers[self.slot]
         else:
-            seen = _as_buffers(*self.project(context.memory))
+            seen = KeyValues.of(*self.project(context.memory))
         options = AttentionOptions(scale=_scale(self.spec), causal=False)
         context.cross_attentions.append(
             functools.partial(_weights, queries, seen, context.memory_lengths, options.scale)
         )
         mixed = jquant_kernels.attention(queries, seen, context.memory_lengths, options, backend=context.backend)
-        return self.output(mixed.reshape(batch, count, -1))
+        return self.output.finish(mixed.reshape(batch, count, -1), residual)
 
 
 def _weights(queries: jax.Array, seen: KeyValues, lengths: jax.Array, scale: float, heads: slice) -> jax.Array:
@@ -97,10 +93,6 @@ def _weights(queries: jax.Array, seen: KeyValues, lengths: jax.Array, scale: flo
         keys *= seen.key_scale[:, heads, :, None]
     scores = jnp.einsum("bthd,bhsd->bhts", queries[:, :, heads], keys, precision="highest")
     return jax.nn.softmax(scores * scale, where=jnp.arange(seen.capacity) < lengths[:, None, None, None])
-
-
-def _as_buffers(keys: jax.Array, values: jax.Array) -> KeyValues:
-    return KeyValues(keys=keys.swapaxes(1, 2), values=values.swapaxes(1, 2))
 
 
 def _scale(spec: specs.SelfAttention | specs.CrossAttention) -> float:

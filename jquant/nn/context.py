@@ -5,7 +5,7 @@ import jax
 import numpy as np
 
 from jquant import specs
-from jquant_kernels import BackendName, KeyValues
+from jquant_kernels import BackendName, KeyValues, Rotation
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -30,7 +30,7 @@ class Context:
     lengths: jax.Array
     positions: jax.Array
     extents: jax.Array
-    rotations: dict[specs.Rotary, tuple[jax.Array, jax.Array]] = dataclasses.field(default_factory=dict)
+    rotations: dict[specs.Rotary, Rotation] = dataclasses.field(default_factory=dict)
     buffers: dict[str, KeyValues] | None = None
     offsets: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     shared_bias: jax.Array | None = None

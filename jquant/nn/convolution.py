@@ -67,6 +67,6 @@ class GatedConvolution(nnx.Module):
         self.norm = Norm(spec.norm, width)
         self.down = Dense(width, width, use_bias=False)
 
-    def __call__(self, x: jax.Array, context: Context) -> jax.Array:
+    def __call__(self, x: jax.Array, context: Context, residual: jax.Array | None = None) -> jax.Array:
         mixed = self.norm(self.depthwise(jax.nn.glu(self.up(x))))
-        return self.down(activate(self.activation, mixed).astype(x.dtype))
+        return self.down.finish(activate(self.activation, mixed).astype(x.dtype), residual)

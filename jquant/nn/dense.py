@@ -12,7 +12,7 @@ import jquant_kernels
 from jquant.nn.layer import Layer, Role
 from jquant.nn.rounding import kernel_activations, rounded, row_scale
 from jquant.nn.weights import Composite, Part, Weight, parts_of
-from jquant_kernels import Activations, QArray
+from jquant_kernels import Activations, Nonlinearity, QArray
 
 
 class Matrix(Layer):
@@ -95,6 +95,20 @@ class Dense(Matrix):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self._multiply(x if self.dtype is None else x.astype(self.dtype))
+
+    def finish(self, x: jax.Array, residual: jax.Array | None, nonlinearity: Nonlinearity | None = None) -> jax.Array:
+        """`residual + self(nonlinearity(x))`, leaving out what is None, in one kernel if it can."""
+        weight = self.stored_weight()
+        if isinstance(weight, QArray) and self.observer is None and self.placement is None and self.dtype is None:
+            options = {"nonlinearity": nonlinearity, "residual": residual, "activations": self.activations}
+            return jquant_kernels.fused_matmul(x, weight, self.stored_bias(), **options)
+        if nonlinearity is not None:
+            x = jquant_kernels.activate(x, nonlinearity, backend=self.backend).astype(x.dtype)
+        return add_to(residual, self(x))
+
+
+def add_to(residual: jax.Array | None, y: jax.Array) -> jax.Array:
+    return y if residual is None else residual + y
 
 
 class Embed(Matrix):

@@ -1,9 +1,11 @@
 import jax
-import jax.numpy as jnp
-from jax import lax
 
+import jquant_kernels
 from jquant import specs
 from jquant.nn.layer import Layer
+from jquant.nn.rounding import rounded
+from jquant.nn.weights import parts_of
+from jquant_kernels import Normalization, reference
 
 
 class Norm(Layer):
@@ -18,11 +20,13 @@ class Norm(Layer):
 
     def __call__(self, x: jax.Array, axis: int = -1, where: jax.Array | None = None) -> jax.Array:
         """Statistics run along `axis`, over the elements that `where` selects."""
-        x = x.astype(jnp.float32)
-        if self.centered:
-            x -= x.mean(axis, keepdims=True, where=where)
-        x *= lax.rsqrt(jnp.square(x).mean(axis, keepdims=True, where=where) + self.epsilon)
-        return self.add_bias(x * self.float_weight())
+        (part,) = parts_of(self.stored_weight())
+        norm = Normalization(
+            scale=self.float_weight(), bias=self.stored_bias(), epsilon=self.epsilon, centered=self.centered
+        )
+        if axis == -1 and where is None:
+            return rounded(jquant_kernels.normalize(x, norm, backend=self.backend), part.outputs)
+        return rounded(reference.normalize(x, norm, axis, where), part.outputs)
 
 
 def optional_norm(spec: specs.Norm | None, width: int) -> Norm | None:

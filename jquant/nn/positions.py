@@ -10,14 +10,14 @@ from flax import nnx
 from jquant import specs
 from jquant.nn.context import Context
 from jquant.nn.dense import Embed
+from jquant_kernels import Rotation
 
 
 class Position(nnx.Module):
     """Tells attention about positions, by rotating queries and keys or by a bias. The base class does neither."""
 
-    def rotate(self, heads: jax.Array, context: Context) -> jax.Array:
-        """`heads` is `[B, T, H, head_dim]`."""
-        return heads
+    def rotation(self, context: Context) -> Rotation | None:
+        return None
 
     def score_bias(self, distances: jax.Array, scaled_queries: jax.Array | None) -> jax.Array | None:
         """`[B, H, T, S]`, from each key's slot minus the query's, `[B, T, S]`."""
@@ -28,24 +28,21 @@ class Rotary(Position):
     def __init__(self, spec: specs.Rotary) -> None:
         self.spec = spec
 
-    def rotate(self, heads: jax.Array, context: Context) -> jax.Array:
-        half = len(self.spec.frequencies)
+    def rotation(self, context: Context) -> Rotation:
         if self.spec not in context.rotations:
             context.rotations[self.spec] = self._rotation(context)
-        cos, sin = context.rotations[self.spec]
-        first, second, rest = jnp.split(heads, (half, 2 * half), axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1, heads.dtype)
+        return context.rotations[self.spec]
 
-    def _rotation(self, context: Context) -> tuple[jax.Array, jax.Array]:
-        angles = (context.positions[..., None] * self._frequencies(context.extents[:, None, None]))[:, :, None]
+    def _rotation(self, context: Context) -> Rotation:
+        angles = context.positions[..., None] * self._frequencies(context.extents[:, None, None])
 
-        def compute() -> tuple[jax.Array, jax.Array]:
-            return jnp.cos(angles) * self.spec.magnitude, jnp.sin(angles) * self.spec.magnitude
+        def compute() -> Rotation:
+            return Rotation(jnp.cos(angles) * self.spec.magnitude, jnp.sin(angles) * self.spec.magnitude)
 
         # XLA would compute these again inside every layer. On CPU it drops barriers, but it keeps a conditional.
         if context.backend != "cpu":
             return jax.lax.optimization_barrier(compute())
-        return jax.lax.cond(context.extents.min() >= 0, compute, lambda: (angles * jnp.nan,) * 2)
+        return jax.lax.cond(context.extents.min() >= 0, compute, lambda: Rotation(*[angles * jnp.nan] * 2))
 
     def _frequencies(self, lengths: jax.Array) -> jax.Array:
         frequencies = jnp.asarray(self.spec.frequencies, jnp.float32)

@@ -5,10 +5,12 @@ from jquant_kernels.dispatch.backends import dequantize, interpreted, pack, plac
 from jquant_kernels.dispatch.dense import float_matmul, lookup, matmul
 from jquant_kernels.dispatch.experts import expert_matmul
 from jquant_kernels.dispatch.explain import Explanation, explain, verify
+from jquant_kernels.dispatch.fusions import activate, fused_matmul, normalize, split_heads
 from jquant_kernels.dispatch.operands import Activations
 from jquant_kernels.errors import JQuantError, KernelWarning, OperandError
 from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 from jquant_kernels.qarray import BackendName, QArray, QFormat
+from jquant_kernels.rowwise import Nonlinearity, Normalization, Rotation
 
 __all__ = [
     "Activations",
@@ -18,21 +20,28 @@ __all__ = [
     "JQuantError",
     "KernelWarning",
     "KeyValues",
+    "Nonlinearity",
+    "Normalization",
     "OperandError",
     "QArray",
     "QFormat",
+    "Rotation",
+    "activate",
     "append",
     "attention",
     "dequantize",
     "expert_matmul",
     "explain",
     "float_matmul",
+    "fused_matmul",
     "interpreted",
     "lookup",
     "matmul",
+    "normalize",
     "pack",
     "place",
     "resolve_backend",
+    "split_heads",
     "unpack",
     "verify",
 ]

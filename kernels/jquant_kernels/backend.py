@@ -4,12 +4,16 @@ import abc
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 from jquant_kernels.qarray import QArray
+from jquant_kernels.rowwise import Nonlinearity, Normalization, Rotation
+
+_XLA_FUSES = "XLA fuses this well"
 
 
 def usable_cores() -> int:
@@ -26,7 +30,7 @@ class Kernel:
     """One way to run an operation. `name` spells out the variant and its tiles, whose height is `m<rows>`."""
 
     name: str
-    run: Callable[..., jax.Array]
+    run: Callable[..., Any]
 
 
 class Backend(abc.ABC):
@@ -90,3 +94,23 @@ class Backend(abc.ABC):
     ) -> Sequence[Kernel]:
         """`run(queries, cache, ends, bias)` gives `[B, T, H, head_dim]`. `bias` is float32 `[B, H, T, S]` or None."""
         raise Declined("no attention kernel")
+
+    # The fusions below stand for several operations, which run one by one if a backend declines.
+
+    def normalize(self, x: jax.Array, norm: Normalization) -> Kernel:
+        """`run(x, norm)` for float32 `x` `[M, K]`."""
+        raise Declined(_XLA_FUSES)
+
+    def activate(self, x: jax.Array, nonlinearity: Nonlinearity) -> Kernel:
+        """`run(x)` for float32 `x` `[M, K]`."""
+        raise Declined(_XLA_FUSES)
+
+    def fused_matmul(self, x: jax.Array, weight: QArray, nonlinearity: Nonlinearity | None, may_round: bool) -> Kernel:
+        """`run(x, residual, weight, bias)`: `residual`, unless None, plus the product after any `nonlinearity`."""
+        raise Declined(_XLA_FUSES)
+
+    def split_heads(
+        self, heads: jax.Array, kv_heads: int, rotation: Rotation | None, cache: KeyValues | None
+    ) -> Kernel:
+        """`run(heads, rotation, cache, starts)` gives the queries, and the cache or else new buffers."""
+        raise Declined(_XLA_FUSES)

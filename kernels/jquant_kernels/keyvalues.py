@@ -31,6 +31,11 @@ class KeyValues:
         shape = (batch, kv_heads, capacity, head_dim)
         return cls(keys=jnp.zeros(shape, dtype), values=jnp.zeros(shape, dtype), key_scale=scale(), value_scale=scale())
 
+    @classmethod
+    def of(cls, keys: jax.Array, values: jax.Array) -> "KeyValues":
+        """Buffers that hold just these keys and values `[B, T, kv_heads, head_dim]`."""
+        return cls(keys=keys.swapaxes(1, 2), values=values.swapaxes(1, 2))
+
     @property
     def capacity(self) -> int:
         return self.keys.shape[2]

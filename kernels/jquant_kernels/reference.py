@@ -4,6 +4,9 @@ Weights are in the portable layout. Sums are float32; with float32 inputs, so is
 """
 
 import dataclasses
+import functools
+import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +16,18 @@ from jax.typing import DTypeLike
 from jquant_kernels.bits import unpack_bits
 from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 from jquant_kernels.qarray import QArray
+from jquant_kernels.rowwise import FunctionName, Nonlinearity, Normalization, Rotation
 
 # Accelerators would otherwise multiply float32 operands at a lower precision.
 _EXACT = lax.Precision.HIGHEST
+_FUNCTIONS: dict[FunctionName, Callable[[jax.Array], jax.Array]] = {
+    "gelu": lambda x: 0.5 * x * (1 + lax.erf(x * 0.5**0.5)),
+    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "identity": lambda x: x,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "tanh": jnp.tanh,
+}
 
 
 def code_values(weight: QArray) -> jax.Array:
@@ -86,6 +98,27 @@ def matmul(
     if x_scale is not None:
         y *= x_scale
     return (y if bias is None else y + bias).astype(dtype)
+
+
+def normalize(x: jax.Array, norm: Normalization, axis: int = -1, where: jax.Array | None = None) -> jax.Array:
+    """Statistics run along `axis`, over the elements that `where` selects."""
+    x = x.astype(jnp.float32)
+    if norm.centered:
+        x -= x.mean(axis, keepdims=True, where=where)
+    x = x * lax.rsqrt(jnp.square(x).mean(axis, keepdims=True, where=where) + norm.epsilon) * norm.scale
+    return x if norm.bias is None else x + norm.bias
+
+
+def activate(x: jax.Array, nonlinearity: Nonlinearity) -> jax.Array:
+    first, *linear = jnp.split(x.astype(jnp.float32), nonlinearity.parts, axis=-1)
+    return math.prod(linear, start=_FUNCTIONS[nonlinearity.function](first))
+
+
+def rotate(heads: jax.Array, rotation: Rotation) -> jax.Array:
+    """`heads` is `[B, T, H, head_dim]`."""
+    cos, sin, pairs = rotation.cos[:, :, None], rotation.sin[:, :, None], rotation.cos.shape[2]
+    first, second, rest = jnp.split(heads, (pairs, 2 * pairs), axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1, heads.dtype)
 
 
 def round_rows(x: jax.Array, dtype: DTypeLike, scale: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jquant
+import jquant_kernels
 from jquant.errors import UnsupportedModelError
 from jquant.nn.context import Context
 from tests import tiny
@@ -98,7 +99,8 @@ def test_neighbouring_positions_stay_apart_in_bfloat16():
     def rotated(dtype):
         counts = {"starts": jnp.array([8190]), "lengths": jnp.array([8192]), "extents": jnp.array([8192])}
         context = Context(dtype=dtype, backend=model.backend, positions=jnp.array([[8190, 8191]]), **counts)
-        heads = model.decoder.blocks[0].attention.position.rotate(jnp.ones((1, 2, 1, 16), dtype), context)
+        rotation = model.decoder.blocks[0].attention.position.rotation(context)
+        heads, _ = jquant_kernels.split_heads(jnp.ones((1, 2, 3, 16), dtype), 1, rotation)
         return np.asarray(heads[0, :, 0], np.float32)
 
     coarse = rotated(jnp.bfloat16)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 import jquant
-from jquant.cli.options import Backend, Dtype, Json, Model, Quantize, Revision
+from jquant.cli.options import Backend, Dtype, Json, Mesh, Model, Quantize, Revision
 
 
 def bench(
@@ -19,6 +19,7 @@ def bench(
     new_tokens: Annotated[int, typer.Option(min=1, help="To decode, if the model has room.")] = 128,
     dtype: Dtype = None,
     backend: Backend = "auto",
+    mesh: Mesh = None,
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
@@ -28,7 +29,7 @@ def bench(
 
     from jquant_kernels.timing import seconds
 
-    loaded = jquant.load(model, quantize=quantize, dtype=dtype, backend=backend, revision=revision)
+    loaded = jquant.load(model, quantize=quantize, dtype=dtype, backend=backend, mesh=mesh, revision=revision)
     spec = loaded.spec
     stacks = [stack for stack in (spec.encoder, spec.decoder) if stack is not None]
     if spec.vocabulary is None or not isinstance(stacks[0].frontend, jquant.specs.Tokens):

@@ -1,5 +1,6 @@
 """Picks the kernel and its variant for each call."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from jquant_kernels.cpu import layout
 from jquant_kernels.cpu.attention.append import Append
 from jquant_kernels.cpu.attention.problem import Attention
 from jquant_kernels.cpu.attention.spans import SpanAttention
+from jquant_kernels.cpu.attention.split import SplitHeads
 from jquant_kernels.cpu.attention.tiled import TiledAttention
 from jquant_kernels.cpu.codegen.isa import LANES, InstructionSet, host_instruction_sets
 from jquant_kernels.cpu.codegen.vectors import FLOAT_DTYPES
@@ -20,9 +22,11 @@ from jquant_kernels.cpu.float_matmul import StreamedMatmul, TiledMatmul
 from jquant_kernels.cpu.lookup import Lookup
 from jquant_kernels.cpu.matmul import Matmul
 from jquant_kernels.cpu.memory import Allocator
+from jquant_kernels.cpu.rowwise import Activate, Normalize
 from jquant_kernels.cpu.weights import Encoding
 from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 from jquant_kernels.qarray import QArray
+from jquant_kernels.rowwise import Nonlinearity, Normalization, Rotation
 
 _ALLOCATOR = Allocator()
 _CACHE_DTYPES = (*FLOAT_DTYPES, np.dtype(np.int8))
@@ -111,6 +115,45 @@ class CpuBackend(Backend):
             handler = TiledAttention(width=min(widest, _power_of_two(-(-queries_per_head // LANES))), **shared)
         return [Kernel(handler.name, functools.partial(handler, options=options))]
 
+    def normalize(self, x: jax.Array, norm: Normalization) -> Kernel:
+        _require_float32(x, norm)
+        handler = Normalize(isa=self.isa, centered=norm.centered, has_bias=norm.bias is not None)
+        return Kernel(handler.name, handler)
+
+    def activate(self, x: jax.Array, nonlinearity: Nonlinearity) -> Kernel:
+        _require_float32(x)
+        handler = Activate(isa=self.isa, nonlinearity=nonlinearity)
+        return Kernel(handler.name, handler)
+
+    def fused_matmul(self, x: jax.Array, weight: QArray, nonlinearity: Nonlinearity | None, may_round: bool) -> Kernel:
+        _require_float32(x)
+        plain = self._matmul(x, weight, may_round, has_bias=False)
+        if nonlinearity is not None and (plain.inputs != "rounded" or weight.shape[-1] % layout.BLOCK):
+            raise Declined("an activation is fused with the rounding of whole blocks")
+
+        def run(x: jax.Array, residual: jax.Array | None, weight: QArray, bias: jax.Array | None) -> jax.Array:
+            extras = {"has_bias": bias is not None, "has_residual": residual is not None}
+            handler = dataclasses.replace(plain, nonlinearity=nonlinearity, **extras)
+            return handler(x[None], weight, bias=bias, residual=None if residual is None else residual[None])[0]
+
+        return Kernel(plain.name, run)
+
+    def split_heads(
+        self, heads: jax.Array, kv_heads: int, rotation: Rotation | None, cache: KeyValues | None
+    ) -> Kernel:
+        _require_float32(heads, rotation)
+        dtypes = {np.dtype(leaf.dtype) for leaf in jax.tree.leaves(cache or heads)}
+        if dtypes != {np.dtype(np.float32)} and (dtypes != {np.dtype(np.float16)} or not self.isa.converts_halves):
+            raise Declined("heads are split into float32 buffers, or float16 ones if the processor converts those")
+        handler = SplitHeads(
+            isa=self.isa,
+            head_dim=heads.shape[3],
+            pairs=0 if rotation is None else rotation.cos.shape[2],
+            cache_dtype=dtypes.pop(),
+            appends=cache is not None,
+        )
+        return Kernel(handler.name, functools.partial(handler, kv_heads=kv_heads))
+
     def _matmul(self, x: jax.Array, weight: QArray, may_round: bool, *, has_bias: bool) -> Matmul:
         inputs: Literal["float", "rounded", "int8"] = "float"
         if x.dtype == jnp.int8 and weight.format.kind == "int":
@@ -134,6 +177,11 @@ class CpuBackend(Backend):
 def _power_of_two(count: int) -> int:
     """Rounds up, so that few variants are compiled."""
     return 1 << (count - 1).bit_length()
+
+
+def _require_float32(*operands: Any) -> None:
+    if any(leaf.dtype != np.float32 for leaf in jax.tree.leaves(operands)):
+        raise Declined("CPU fusions take float32")
 
 
 def _require_float(*dtypes: np.dtype) -> None:

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jquant_kernels.cpu.codegen.ffi import Frame, Handler
-from jquant_kernels.cpu.codegen.flow import loop, when
+from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.isa import LANES
 from jquant_kernels.cpu.codegen.pointers import CACHE_LINE, Pointer, Variable, stack
 from jquant_kernels.cpu.codegen.tiles import Sums, load_vectors, transposing
 from jquant_kernels.cpu.codegen.values import Value, ceil_div, maximum, minimum, multiply_add, where
-from jquant_kernels.cpu.codegen.vectors import load_some, store_some, widen, zeros
+from jquant_kernels.cpu.codegen.vectors import load_some, store_some, vectors_along, widen, zeros
 
 _WEIGHTS_PER_TASK = 32 << 10
 _ROWS_PER_TASK = 256
@@ -120,14 +120,11 @@ class StreamedMatmul(FloatMatmul):
 
     def _sweep(self, rows: Sequence[Pointer], length: Value) -> Iterator[tuple[Value, Value | int, list[Value]]]:
         """Loops along neighbouring rows, giving a column, how many follow it, and each row's vector there."""
-        whole = length // LANES * LANES
-        for column in loop(0, whole, LANES):
+        for column, count in vectors_along(length):
             # Memory is fastest in order, so the next rows are fetched one after another.
             for offset in range(0, len(rows) * LANES, CACHE_LINE // self.dtype.itemsize):
                 (rows[0] + (length + column) * len(rows) + offset).prefetch()
-            yield column, LANES, [widen(self.isa, (row + column).load(LANES)) for row in rows]
-        with when(whole < length):
-            yield whole, length - whole, [widen(self.isa, load_some(row + whole, length - whole)) for row in rows]
+            yield column, count, [widen(self.isa, load_some(row + column, count)) for row in rows]
 
 
 class TiledMatmul(FloatMatmul):

@@ -19,6 +19,7 @@ from jquant_kernels.cpu.layout import BLOCK, blocks_per_group
 from jquant_kernels.cpu.products import ROUNDED_BLOCK, Accumulate, FloatProducts, IntegerProducts, Rows
 from jquant_kernels.cpu.weights import Encoding, Weights, leaves
 from jquant_kernels.qarray import QArray
+from jquant_kernels.rowwise import Nonlinearity
 
 # The activations that one task goes through again for each strip of panels stay in the second-level cache.
 _CHUNK_BYTES = 256 << 10
@@ -34,6 +35,8 @@ class Matmul(Handler):
     Attributes:
         inputs: "float" multiplies in float32, "rounded" rounds float rows to int8, and "int8" takes them so.
         is_stack: whether the weight is a stack, from which each tile of rows names its expert.
+        nonlinearity: what "rounded" rows, of whole blocks, pass through first.
+        has_residual: whether a matrix of the result's shape is added to it.
     """
 
     encoding: Encoding
@@ -42,6 +45,12 @@ class Matmul(Handler):
     width: int
     has_bias: bool = False
     is_stack: bool = False
+    nonlinearity: Nonlinearity | None = None
+    has_residual: bool = False
+
+    @property
+    def _parts(self) -> int:
+        return 1 if self.nonlinearity is None else self.nonlinearity.parts
 
     def __call__(
         self,
@@ -50,33 +59,36 @@ class Matmul(Handler):
         x_scale: jax.Array | None = None,
         bias: jax.Array | None = None,
         experts: jax.Array | None = None,
+        residual: jax.Array | None = None,
     ) -> jax.Array:
         """Float32 `[tiles, M, N]` for `x` `[tiles, M, K]`."""
         if self.inputs != "int8":
             x, x_scale = x.astype(jnp.float32) if x_scale is None else x.astype(jnp.float32) * x_scale, None
         x = pad_to_multiple(x, BLOCK)
-        tiles, count, columns = x.shape
+        tiles, count, blocks = *x.shape[:2], x.shape[2] // (BLOCK * self._parts)
         results = [jax.ShapeDtypeStruct((tiles, count, weight.shape[-2]), jnp.float32)]
         if self.inputs != "float":
-            scratch = (tiles * -(-count // self.height), columns // BLOCK, self.height, ROUNDED_BLOCK.itemsize)
+            scratch = (tiles * -(-count // self.height), blocks, self.height, ROUNDED_BLOCK.itemsize)
             results.append(jax.ShapeDtypeStruct(scratch, jnp.uint8))
-        operands = [*leaves(weight), x, x_scale, None if bias is None else bias.astype(jnp.float32), experts]
+        operands = [*leaves(weight), x, x_scale, None if bias is None else bias.astype(jnp.float32), experts, residual]
         return self.call(operands, results, blocks_per_group=np.int64(blocks_per_group(weight)))
 
     def emit(self, frame: Frame) -> None:
         weights = Weights(frame, self.isa, self.encoding, is_stack=self.is_stack)
         x_dtype = np.int8 if self.inputs == "int8" else np.float32
-        x, (tiles, count, columns) = frame.operand("x", x_dtype, None, None, weights.blocks * BLOCK)
+        columns = weights.blocks * BLOCK
+        x, (tiles, count, _) = frame.operand("x", x_dtype, None, None, columns * self._parts)
         out, (_, _, outputs) = frame.result("out", np.float32, tiles, count, None)
         weights.require_shape(frame, outputs, columns)
         x_scale = frame.operand("x_scale", np.float32, count * tiles, 1)[0] if self.inputs == "int8" else None
         bias = frame.operand("bias", np.float32, outputs)[0] if self.has_bias else None
         experts = frame.operand("experts", np.int32, tiles)[0] if self.is_stack else None
+        residual = frame.operand("residual", np.float32, tiles, count, outputs)[0] if self.has_residual else None
         if experts is not None:
             for tile in loop(0, tiles):
                 frame.require((experts + tile).load().astype(np.int64) < weights.experts, "no such expert")
 
-        rows = Rows(x, tiles, count, weights.blocks, self.height)
+        rows = Rows(x, tiles, count, weights.blocks, self.height, self.nonlinearity)
         products = FloatProducts(rows) if self.inputs == "float" else IntegerProducts(frame, rows, x_scale, weights)
         band_bytes = weights.blocks * (self.height * products.bytes_per_block)
         chunks = ceil_div(rows.bands, maximum(_CHUNK_BYTES // band_bytes, 1))
@@ -98,12 +110,15 @@ class Matmul(Handler):
                 for band in loop(chunk * bands_per_chunk, minimum((chunk + 1) * bands_per_chunk, rows.bands)):
                     totals = self._multiply(weights, panels, products.band(tile, band)).spill()
                     for row in loop(0, minimum(self.height, count - band * self.height)):
-                        target = out + rows.number(tile, band, row) * outputs
+                        start = rows.number(tile, band, row) * outputs
                         for at in range(self.width):
                             column = (strip + at) * LANES
                             addend = zeros() if bias is None else load_some(bias + column, outputs - column)
                             total = (totals + (row * self.width + at) * LANES).load(LANES)
-                            store_some(target + column, multiply_add(total, products.factor, addend), outputs - column)
+                            total = multiply_add(total, products.factor, addend)
+                            if residual is not None:
+                                total += load_some(residual + start + column, outputs - column)
+                            store_some(out + start + column, total, outputs - column)
 
     def _multiply(self, weights: Weights, panels: list[Value], accumulate: Accumulate) -> Sums:
         # Single panels are one stream. A wider strip is several, so each panel fetches its place in the next strip.

@@ -11,8 +11,10 @@ from jquant_kernels.cpu.codegen.pointers import Pointer, stack
 from jquant_kernels.cpu.codegen.values import Value, add_all, ceil_div, constant, maximum, minimum, multiply_add, where
 from jquant_kernels.cpu.codegen.vectors import largest_magnitude, round_to_int, zeros
 from jquant_kernels.cpu.layout import BLOCK, STEPS, step_columns
+from jquant_kernels.cpu.rowwise import activated
 from jquant_kernels.cpu.weights import Block, Weights
 from jquant_kernels.qarray import TABLE_SIZE
+from jquant_kernels.rowwise import Nonlinearity
 
 # A block of one row of activations, ready for integer products. `codes` are in the order of the steps, `start` undoes
 # the offset of the weight bytes, and `sum` is that of the scaled codes, for formats with zeros.
@@ -29,9 +31,12 @@ Accumulate = Callable[[Value, Sequence[Block], Grid], Grid]
 
 
 class Rows:
-    """Activations `[tiles, count, blocks * BLOCK]`, taken `height` rows at a time."""
+    """Activations `[tiles, count, blocks * BLOCK]`, after any `nonlinearity`, taken `height` rows at a time."""
 
-    def __init__(self, data: Pointer, tiles: Value, count: Value, blocks: Value, height: int) -> None:
+    def __init__(
+        self, data: Pointer, tiles: Value, count: Value, blocks: Value, height: int, nonlinearity: Nonlinearity | None
+    ) -> None:
+        self.nonlinearity = nonlinearity or Nonlinearity("identity")
         self.data, self.tiles, self.count, self.blocks, self.height = data, tiles, count, blocks, height
         self.bands = ceil_div(count, height)
 
@@ -40,7 +45,11 @@ class Rows:
         return tile * self.count + minimum(band * self.height + row, self.count - 1)
 
     def start(self, number: Value) -> Pointer:
-        return self.data + number * self.blocks * BLOCK
+        return self.data + number * self.blocks * (BLOCK * self.nonlinearity.parts)
+
+    def block(self, number: Value, index: Value) -> Value:
+        source = self.start(number) + index * BLOCK
+        return activated(self.nonlinearity, lambda distance: (source + distance).load(BLOCK), self.blocks * BLOCK)
 
 
 class FloatProducts:
@@ -153,7 +162,7 @@ class IntegerProducts:
                 for row in loop(0, rows.height):
                     number = rows.number(*divmod(band, rows.bands), row)
                     for index in loop(0, rows.blocks):
-                        values = (rows.start(number) + index * BLOCK).load(BLOCK)
+                        values = rows.block(number, index)
                         if row_scale is None:
                             codes, scale = _round_block(values)
                         else:

@@ -23,7 +23,7 @@ def append(
 
 @functools.partial(jax.jit, static_argnames="backend")
 def _append(cache: KeyValues, keys: jax.Array, values: jax.Array, starts: jax.Array, backend: str) -> KeyValues:
-    _check_cache(cache)
+    check_cache(cache)
     check_floats(keys=keys, values=values)
     batch, kv_heads, _, head_dim = cache.keys.shape
     expected = (batch, *keys.shape[1:2], kv_heads, head_dim)
@@ -71,7 +71,7 @@ def _attention(
     options: AttentionOptions,
     backend: str,
 ) -> jax.Array:
-    _check_cache(cache)
+    check_cache(cache)
     check_floats(queries=queries)
     batch, kv_heads, capacity, head_dim = cache.keys.shape
     if queries.ndim != 4 or queries.shape[::3] != (batch, head_dim) or queries.shape[2] % kv_heads:
@@ -95,7 +95,7 @@ def _attention(
     return attend(queries, cache, ends, bias)
 
 
-def _check_cache(cache: KeyValues) -> None:
+def check_cache(cache: KeyValues) -> None:
     if not isinstance(cache, KeyValues):
         raise OperandError(f"cache is a {type(cache).__name__}; expected KeyValues.")
     shape = cache.keys.shape

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from jquant_kernels.backend import Declined, Kernel
+from jquant_kernels.backend import Backend, Declined, Kernel
 from jquant_kernels.dispatch import selfcheck, table
 from jquant_kernels.dispatch.backends import get_backend, is_on_hardware
 from jquant_kernels.dispatch.calls import Call
@@ -65,19 +65,27 @@ def has_kernels(call: Call) -> bool:
 def run(call: Call) -> jax.Array:
     if record(call) or (kernel := choose(call).kernel).name == XLA:
         return call.fallback(*call.operands)
-    backend, launch = get_backend(call.backend), varying_like_operands(kernel.run)
+    return launch(get_backend(call.backend), kernel, call.fallback, *call.operands)
+
+
+def launch(backend: Backend, kernel: Kernel, fallback: Callable[..., Any], *operands: Any) -> Any:
+    own = varying_like_operands(kernel.run)
     if backend.interpret or _is_only_platform(backend.platform):
-        return launch(*call.operands)
+        return own(*operands)
     # The program may be lowered for another platform than the weights were packed for.
-    return lax.platform_dependent(*call.operands, default=call.fallback, **{backend.platform: launch})
+    return lax.platform_dependent(*operands, default=fallback, **{backend.platform: own})
+
+
+def is_recording() -> bool:
+    return _RECORDING.value is not None
 
 
 def record(call: Call) -> bool:
     """Notes the call and says so, if `calls_of` is tracing."""
-    if _RECORDING.value is not None:
+    if is_recording():
         call = call.abstract()
         _RECORDING.value.calls[repr(call)] = call
-    return _RECORDING.value is not None
+    return is_recording()
 
 
 def calls_of(function: Callable[..., Any], *arguments: Any) -> list[Call]:

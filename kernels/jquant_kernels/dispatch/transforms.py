@@ -1,7 +1,7 @@
 """Rules that let opaque kernels run under `vmap`, `grad` and `shard_map`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import lax
 from jquant_kernels.qarray import QArray
 
 Operation = Callable[..., Any]
+Tree = TypeVar("Tree")
 
 
 def batched_by_rows(operation: Operation, row_operands: int) -> Operation:
@@ -28,16 +29,20 @@ def batched_by_rows(operation: Operation, row_operands: int) -> Operation:
             def one(index: jax.Array) -> Any:
                 return wrapped(*jax.tree.map(lambda flag, leaf: leaf[index] if flag else leaf, flags, operands))
 
-            return lax.map(one, jnp.arange(size)), True
+            return _batched(lax.map(one, jnp.arange(size)))
 
         def fold(flag: bool, leaf: jax.Array) -> jax.Array:
             return lax.collapse(leaf if flag else lax.broadcast(leaf, (size,)), 0, 2)
 
         rows = jax.tree.map(fold, flags[:row_operands], operands[:row_operands])
         result = wrapped(*rows, *operands[row_operands:])
-        return result.reshape(size, -1, *result.shape[1:]), True
+        return _batched(jax.tree.map(lambda leaf: leaf.reshape(size, -1, *leaf.shape[1:]), result))
 
     return lambda *operands: wrapped(*_varying(operands, operands))
+
+
+def _batched(result: Any) -> tuple[Any, Any]:
+    return result, jax.tree.map(lambda _: True, result)
 
 
 def differentiated_as(operation: Operation, equivalent: Operation) -> Operation:
@@ -47,8 +52,10 @@ def differentiated_as(operation: Operation, equivalent: Operation) -> Operation:
     """
     wrapped = jax.custom_vjp(operation)
 
-    def backward(operands: tuple[Any, ...], cotangent: jax.Array) -> tuple[Any, ...]:
-        delayed = (_not_before(cotangent, part) if isinstance(part, QArray) else part for part in operands)
+    def backward(operands: tuple[Any, ...], cotangent: Any) -> tuple[Any, ...]:
+        delayed = (
+            not_before(jax.tree.leaves(cotangent)[0], part) if isinstance(part, QArray) else part for part in operands
+        )
         return jax.vjp(equivalent, *delayed)[1](cotangent)
 
     wrapped.defvjp(lambda *operands: (wrapped(*operands), operands), backward)
@@ -56,10 +63,10 @@ def differentiated_as(operation: Operation, equivalent: Operation) -> Operation:
     return lambda *operands: wrapped(*_varying(operands, operands))
 
 
-def _not_before(signal: jax.Array, weight: QArray) -> QArray:
+def not_before(signal: jax.Array, weights: Tree) -> Tree:
     """Without this XLA dequantizes every layer early and holds them all. On CPU it drops an optimization barrier."""
     never = _never(lax.stop_gradient(signal))
-    return jax.tree.map(lambda leaf: jnp.where(never, jnp.zeros((), leaf.dtype), leaf), weight)
+    return jax.tree.map(lambda leaf: jnp.where(never, jnp.zeros((), leaf.dtype), leaf), weights)
 
 
 @jax.custom_batching.custom_vmap

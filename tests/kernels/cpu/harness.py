@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jquant_kernels.cpu.codegen import abi, ffi, flow, jit, pool
+from jquant_kernels.cpu.codegen import abi, ffi, flow, jit, pool, targets
 from jquant_kernels.cpu.codegen.module import Module
 from jquant_kernels.cpu.codegen.pointers import Pointer, stack, static
 
@@ -32,7 +32,7 @@ class Image:
         outputs = [self._put(np.ones(result.shape, result.dtype)) for result in results]
         for operand, result in (aliases or {}).items():
             outputs[result] = arguments[operand]
-        self.result = outputs[0]
+        self.results = outputs
         scalars = [
             self._struct(abi.SCALAR, dtype=abi.DTYPE_CODES[value.dtype], value=self._address(np.array([value])))
             for _, value in sorted(attributes.items())
@@ -76,9 +76,9 @@ def reroute(monkeypatch, execute):
         def callback(*arrays):
             return execute(handler, [np.asarray(array) for array in arrays], results, aliases, attributes)
 
-        return jax.pure_callback(callback, results[0], *(each for each in operands if each is not None))
+        return jax.pure_callback(callback, list(results), *(each for each in operands if each is not None))
 
-    monkeypatch.setattr(ffi.Handler, "call", call)
+    monkeypatch.setattr(ffi.Handler, "call_all", call)
     jax.clear_caches()
 
 
@@ -87,10 +87,10 @@ def run_fenced(handler, *call):
     image = Image(memory, memory.ctypes.data, *call)
     for gap in image.gaps:
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(image.address + gap), mmap.PAGESIZE, 0) == 0
-    kernel = jit.link(jit.cached_object(handler.source(), handler.isa), [ffi.ENTRY], pool.symbols())
+    kernel = jit.link(jit.cached_object(handler.source(), handler.isa), [targets.ENTRY], pool.symbols())
     start = jit.link(jit.cached_object(_host_source(), handler.isa), ["host"], kernel)["host"]
     assert ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(start)(image.address) == 0
-    return image.result.copy()
+    return [result.copy() for result in image.results]
 
 
 def run_emulated(folder, processor, handler, *call):
@@ -103,7 +103,7 @@ def run_emulated(folder, processor, handler, *call):
     image = Image(memory, _EMULATED_ADDRESS, *call)
     with (folder / "image").open("r+b") as file:
         subprocess.run(["qemu-aarch64", "-cpu", processor, "-L", ARM_ROOT, folder / "program"], stdin=file, check=True)
-    return np.array(image.result)
+    return [np.array(result) for result in image.results]
 
 
 @functools.cache
@@ -130,5 +130,5 @@ def _host_source():
         api = static("api", abi.API)
         api["schedule"].store(Pointer("@schedule", np.uint8).address)
         Pointer.at(frame, abi.CALL_FRAME)["api"].store(api.address)
-        flow.finish(flow.call(ffi.ENTRY, frame))
+        flow.finish(flow.call(targets.ENTRY, frame))
     return str(module)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jquant_kernels import QFormat, reference
+from jquant_kernels import KeyValues, Nonlinearity, Normalization, QFormat, Rotation, reference, split_heads
 from jquant_kernels.samples import random_weight
 from tests.kernels import checks
 
@@ -52,6 +52,38 @@ def check_extreme_bytes(backend):
     np.testing.assert_array_equal(actual, 64 * np.outer([-128, 127], [127, -128]))
 
 
+def check_normalize(backend, rows, centered):
+    # A mean far from zero loses a variance that is summed in one pass.
+    x, bias = checks.normal((rows, 70)) + 20, checks.normal((70,), seed=2) if centered else None
+    norm = Normalization(scale=checks.normal((70,), seed=1), bias=bias, epsilon=0.01, centered=centered)
+    actual = jax.jit(backend.normalize(x, norm).run)(x, norm)
+    np.testing.assert_allclose(actual, jax.jit(reference.normalize)(x, norm), atol=3e-5)
+
+
+def check_split_heads(backend, pairs, dtype):
+    heads = checks.normal((5, 3, 7, 40)).at[0, 0, -1, 0].set(1e6)
+    rotation = Rotation(*checks.normal((2, 5, 3, pairs), seed=1)) if pairs else None
+    cache, starts = None, None
+    if dtype is not None:
+        cache = KeyValues.of(*checks.normal((2, 5, 9, 2, 40), dtype, seed=2))
+        starts = jnp.array([0, 7, -2, 2**31 - 4, -(2**31)], jnp.int32)
+    actual = jax.jit(backend.split_heads(heads, 2, rotation, cache).run)(heads, rotation, cache, starts)
+    expected = split_heads(heads, 2, rotation, cache, starts, backend="reference")
+    for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=float(jnp.finfo(theirs.dtype).eps), atol=1e-6, strict=True)
+
+
+def check_fused_matmul(backend, rows):
+    """Its steps, each by the backend's own kernel, round the same values alike."""
+    weight, gated = checks.packed(backend, random_weight((37, 96), INT8)), Nonlinearity("gelu", gated=True)
+    x, residual, bias = (checks.normal(shape, seed=3) for shape in ((rows, 192), (rows, 37), (37,)))
+    hidden = jax.jit(backend.activate(x, gated).run)(x)
+    np.testing.assert_allclose(hidden, reference.activate(x, gated), atol=3e-6)
+    product = jax.jit(backend.matmul(hidden, weight, np.dtype(np.float32), True)[0].run)(hidden, weight, None, bias)
+    actual = jax.jit(backend.fused_matmul(x, weight, gated, True).run)(x, residual, weight, bias)
+    np.testing.assert_allclose(actual, residual + product, atol=1e-6 * np.abs(product).max())
+
+
 def check_what_instruction_sets_differ_in(backend):
     check_extreme_bytes(backend)
     check_exact_rounded_matmul(backend, 5, TABLE)
@@ -67,6 +99,9 @@ def check_each_kernel(backend):
     check_float_matmul(backend, 3, (37, 70), jnp.bfloat16, False)
     check_float_matmul(backend, 9, (37, 150), jnp.bfloat16, True)
     check_append(backend, jnp.float16)
+    check_normalize(backend, 3, centered=True)
+    check_split_heads(backend, 20, jnp.float16 if backend.isa.converts_halves else jnp.float32)
+    check_fused_matmul(backend, 3)
     for count, cache_dtype in ((1, jnp.float16), (7, jnp.int8)):
         options = {"count": count, "bias": True, "soft_cap": 5.0}
         checks.check_attention(backend, [9, 300], 299, 6, 2, 22, jnp.float32, cache_dtype, **options)

@@ -1,7 +1,6 @@
 """Makes generated code an XLA custom call, which checks its operands before it touches them."""
 
 import abc
-import ctypes
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -10,14 +9,12 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jquant_kernels.cpu.codegen import abi, jit, pool
+from jquant_kernels.cpu.codegen import abi, jit, pool, targets
 from jquant_kernels.cpu.codegen.flow import call, closure, finish, function, when
 from jquant_kernels.cpu.codegen.isa import InstructionSet
 from jquant_kernels.cpu.codegen.module import Module
 from jquant_kernels.cpu.codegen.pointers import Pointer, string
 from jquant_kernels.cpu.codegen.values import Value
-
-ENTRY = "jquant_handler"
 
 # The size that an axis must have, or None for any size above zero.
 Size = Value | int | None
@@ -106,7 +103,7 @@ class Handler(abc.ABC):
 
     def source(self) -> str:
         module = Module()
-        with function(module, ENTRY, 1) as (address,):
+        with function(module, targets.ENTRY, 1) as (address,):
             frame = Frame(address, type(self).__name__)
             frame.answer_metadata_query()
             self.emit(frame)
@@ -119,14 +116,23 @@ class Handler(abc.ABC):
         aliases: Mapping[int, int] | None = None,
         **attributes: np.generic,
     ) -> jax.Array:
-        """Gives the first result; any others are scratch space. Operands that are None are left out."""
+        """Gives the first result; any others are scratch space."""
+        return self.call_all(operands, results, aliases, **attributes)[0]
+
+    def call_all(
+        self,
+        operands: Sequence[jax.Array | None],
+        results: Sequence[jax.ShapeDtypeStruct],
+        aliases: Mapping[int, int] | None = None,
+        **attributes: np.generic,
+    ) -> Sequence[jax.Array]:
+        """Operands that are None are left out."""
         with jit.LOCK:
             _register(self)
         target = jax.ffi.ffi_call(self.name, results, input_output_aliases=dict(aliases or {}))
-        return target(*(operand for operand in operands if operand is not None), **attributes)[0]
+        return target(*(operand for operand in operands if operand is not None), **attributes)
 
 
 @functools.cache
 def _register(handler: Handler) -> None:
-    address = jit.link(jit.cached_object(handler.source(), handler.isa), (ENTRY,), pool.symbols())[ENTRY]
-    jax.ffi.register_ffi_target(handler.name, jax.ffi.pycapsule(ctypes.c_void_p(address)), platform="cpu")
+    targets.register(handler.name, jit.cached_object(handler.source(), handler.isa))

@@ -89,10 +89,11 @@ class Value:
         return instruction(f"extractelement {self}, i32 {lane}", self.dtype)
 
     def astype(self, dtype: DTypeLike) -> "Value":
-        """Converts between integers, or from an integer or a float16 to a float32."""
+        """Converts between integers, or between floats, or from an integer to a float."""
         dtype = np.dtype(dtype)
         if dtype.kind == "f":
-            opcode = {"f": "fpext", "i": "sitofp"}.get(self.dtype.kind, "uitofp")
+            resize = "fpext" if dtype.itemsize > self.dtype.itemsize else "fptrunc"
+            opcode = {"f": resize, "i": "sitofp"}.get(self.dtype.kind, "uitofp")
         elif dtype.itemsize > self.dtype.itemsize or self.dtype.kind == "b":
             opcode = "sext" if self.dtype.kind == "i" else "zext"
         else:

@@ -1,11 +1,12 @@
 """Float32 vectors: reading them from narrower types, their ragged ends, and their functions."""
 
 import math
+from collections.abc import Iterator
 
 import jax.numpy as jnp
 import numpy as np
 
-from jquant_kernels.cpu.codegen.flow import when
+from jquant_kernels.cpu.codegen.flow import loop, when
 from jquant_kernels.cpu.codegen.isa import LANES, InstructionSet
 from jquant_kernels.cpu.codegen.pointers import Pointer, Variable
 from jquant_kernels.cpu.codegen.values import (
@@ -27,6 +28,7 @@ _ROUNDER = 1.5 * 2**_MANTISSA_BITS
 _LOWEST_EXPONENT = -87.0
 # The first part has so few bits that its multiples are exact.
 _LOG_2_PARTS = (355 / 512, math.log(2) - 355 / 512)
+_NORMAL_TAIL = (1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530)
 
 
 def zeros() -> Value:
@@ -47,6 +49,14 @@ def widen(isa: InstructionSet, stored: Value) -> Value:
         return stored.astype(np.float32)
     bits = stored.view(np.uint16).astype(np.uint32)
     return decode_float(bits, stored.dtype) if stored.dtype == np.float16 else (bits << 16).view(np.float32)
+
+
+def narrow(values: Value, dtype: np.dtype) -> Value:
+    """Float32 values as they are, or as float16, saturating, on a processor that converts halves."""
+    if dtype == np.float32:
+        return values
+    largest = float(np.finfo(np.float16).max)
+    return minimum(largest, maximum(-largest, values)).astype(np.float16)
 
 
 def decode_float(bits: Value, dtype: np.dtype) -> Value:
@@ -91,6 +101,15 @@ def store_some(target: Pointer, values: Value, count: Value | int) -> None:
         effect("masked.store", values, target, first_lanes(count))
 
 
+def vectors_along(width: Value) -> Iterator[tuple[Value, Value | int]]:
+    """Loops along a row, giving a column and how many follow it. Only a ragged end is counted at run time."""
+    whole = width // LANES * LANES
+    for column in loop(0, whole, LANES):
+        yield column, LANES
+    with when(whole < width):
+        yield whole, width - whole
+
+
 def first_lanes(count: Value) -> Value:
     return lane_numbers() < maximum(minimum(count, LANES), 0).astype(np.int32)
 
@@ -116,6 +135,21 @@ def tanh(x: Value) -> Value:
     exp_minus_one = multiply_add(power, fraction, power - 1)
     magnitude = exp_minus_one / (exp_minus_one + 2)
     return intrinsic("copysign", x, magnitude, x)
+
+
+def sigmoid(x: Value) -> Value:
+    small = exp(0 - abs(x))
+    return where(x > 0, 1, small) / (small + 1)
+
+
+def normal_cdf(x: Value) -> Value:
+    """Within 2e-7, by formula 26.2.17 of Abramowitz and Stegun."""
+    fraction = 1 / multiply_add(abs(x), 0.2316419, 1)
+    series = constant(0, np.float32)
+    for coefficient in _NORMAL_TAIL:
+        series = multiply_add(series, fraction, coefficient / math.sqrt(2 * math.pi))
+    tail = series * fraction * exp(x * x * -0.5)
+    return where(x > 0, 1 - tail, tail)
 
 
 def _split_exp(x: Value) -> tuple[Value, Value]:

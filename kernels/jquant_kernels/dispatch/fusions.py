@@ -1,0 +1,130 @@
+"""The small operations of a block, in one kernel where a backend has one.
+
+XLA on a CPU runs a norm or a rotation as several tasks, which take a fifth of a decode step.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jquant_kernels import reference
+from jquant_kernels.backend import Backend, Declined, Kernel
+from jquant_kernels.dispatch import selection
+from jquant_kernels.dispatch.attention import append, check_cache
+from jquant_kernels.dispatch.backends import get_backend, resolve_backend
+from jquant_kernels.dispatch.dense import matmul, may_round
+from jquant_kernels.dispatch.operands import Activations, check_floats, check_quantized
+from jquant_kernels.dispatch.transforms import Operation, batched_by_rows, differentiated_as
+from jquant_kernels.errors import OperandError
+from jquant_kernels.keyvalues import KeyValues
+from jquant_kernels.qarray import QArray
+from jquant_kernels.rowwise import Nonlinearity, Normalization, Rotation
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def normalize(x: jax.Array, norm: Normalization, *, backend: str = "auto") -> jax.Array:
+    """Normalizes the last axis of `x`, into float32."""
+    check_floats(x=x)
+    if any(leaf.shape != x.shape[-1:] for leaf in jax.tree.leaves(norm)):
+        raise OperandError(f"A norm's scale and bias must have shape {x.shape[-1:]} for an input of shape {x.shape}.")
+    rows = _rows(x).astype(jnp.float32)
+    return _fused(backend, lambda own: own.normalize(rows, norm), reference.normalize, [rows], norm).reshape(x.shape)
+
+
+@functools.partial(jax.jit, static_argnames=("nonlinearity", "backend"))
+def activate(x: jax.Array, nonlinearity: Nonlinearity, *, backend: str = "auto") -> jax.Array:
+    """The activation function along the last axis of `x`, in float32."""
+    check_floats(x=x)
+    if x.ndim == 0 or x.shape[-1] % nonlinearity.parts:
+        raise OperandError(f"The input has shape {x.shape}, whose rows do not suit {nonlinearity}.")
+    rows, plain = _rows(x).astype(jnp.float32), functools.partial(reference.activate, nonlinearity=nonlinearity)
+    result = _fused(backend, lambda own: own.activate(rows, nonlinearity), plain, [rows])
+    return result.reshape(*x.shape[:-1], result.shape[1])
+
+
+@functools.partial(jax.jit, static_argnames=("nonlinearity", "activations"))
+def fused_matmul(
+    x: jax.Array,
+    weight: QArray,
+    bias: jax.Array | None = None,
+    *,
+    nonlinearity: Nonlinearity | None = None,
+    residual: jax.Array | None = None,
+    activations: Activations = "auto",
+) -> jax.Array:
+    """`residual + matmul(activate(x, nonlinearity), weight, bias)`, leaving out what is None."""
+    check_quantized("weight", weight)
+    shape, backend = (*x.shape[:-1], weight.shape[0]), weight.layout.backend
+    if residual is not None and residual.shape != shape:
+        raise OperandError(f"The residual has shape {residual.shape}, but the product has {shape}.")
+
+    def stepwise(x: jax.Array, residual: jax.Array | None, weight: QArray, bias: jax.Array | None) -> jax.Array:
+        x = x if nonlinearity is None else activate(x, nonlinearity, backend=backend).astype(x.dtype)
+        y = matmul(x, weight, bias, activations=activations)
+        return y if residual is None else residual + y
+
+    def kernel(own: Backend) -> Kernel:
+        if weight.order is not None or activations not in ("auto", "float") or result.dtype != x.dtype:
+            raise Declined("something else happens between the steps")
+        return own.fused_matmul(rows[0], weight, nonlinearity, may_round(weight, activations))
+
+    rows = [_rows(x), None if residual is None else _rows(residual).astype(jnp.result_type(residual, x))]
+    # The steps check the operands.
+    result = jax.eval_shape(stepwise, *rows, weight, bias)
+    return _fused(backend, kernel, stepwise, rows, weight, bias).reshape(shape)
+
+
+@functools.partial(jax.jit, static_argnames=("kv_heads", "backend"))
+def split_heads(
+    heads: jax.Array,
+    kv_heads: int,
+    rotation: Rotation | None = None,
+    cache: KeyValues | None = None,
+    starts: jax.Array | None = None,
+    *,
+    backend: str = "auto",
+) -> tuple[jax.Array, KeyValues]:
+    """What `attention` takes, from query, key and value heads side by side, `[B, T, H + 2 * kv_heads, head_dim]`.
+
+    Queries and keys are rotated. Keys and values are appended to `cache` at int32 `starts`, or else get new buffers.
+    """
+    check_floats(heads=heads)
+    if heads.ndim != 4 or not 0 < 2 * kv_heads < heads.shape[2] or (cache is None) != (starts is None):
+        raise OperandError(f"Expected more than {2 * kv_heads} heads in {heads.shape}, and `starts` with any cache.")
+    if rotation is not None:
+        shape = (*heads.shape[:2], min(rotation.cos.shape[-1], heads.shape[3] // 2))
+        if {rotation.cos.shape, rotation.sin.shape} - {shape, (1, *shape[1:])}:
+            raise OperandError(f"A rotation of shape {rotation.cos.shape} does not fit heads of shape {heads.shape}.")
+        rotation = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape), rotation)
+    if cache is not None:
+        check_cache(cache)
+
+    def stepwise(heads: jax.Array, rotation: Rotation | None, cache: KeyValues | None, starts: Any) -> Any:
+        turned, values = jnp.split(heads, [heads.shape[2] - kv_heads], axis=2)
+        turned = turned if rotation is None else reference.rotate(turned, rotation)
+        queries, keys = jnp.split(turned, [turned.shape[2] - kv_heads], axis=2)
+        if cache is None:
+            return queries, KeyValues.of(keys, values)
+        return queries, append(cache, keys, values, starts, backend=backend)
+
+    operands = [heads, rotation, cache, starts]
+    return _fused(backend, lambda own: own.split_heads(heads, kv_heads, rotation, cache), stepwise, operands)
+
+
+def _fused(name: str, find: Callable[[Backend], Kernel], stepwise: Operation, rows: list[Any], *shared: Any) -> Any:
+    """`rows` are the operands that lead with the batch."""
+    try:
+        backend = get_backend(resolve_backend(name))
+        if selection.is_recording() or any(leaf.size == 0 for leaf in jax.tree.leaves(rows)):
+            raise Declined("there is nothing to run")
+        kernel = functools.partial(selection.launch, backend, find(backend), stepwise)
+    except Declined:
+        return stepwise(*rows, *shared)
+    return differentiated_as(batched_by_rows(kernel, len(rows)), stepwise)(*rows, *shared)
+
+
+def _rows(x: jax.Array) -> jax.Array:
+    return jax.lax.collapse(x[None], 0, -1)
