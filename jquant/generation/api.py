@@ -1,23 +1,29 @@
-"""`generate` and `stream`."""
+"""`generate`, `stream` and `generate_many`."""
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jquant.errors import InputError, LogitsError
-from jquant.generation import drivers
+from jquant.generation import drivers, parsing
 from jquant.generation.history import NO_TOKEN, History, namespace
+from jquant.generation.inputs import Inputs, one_prompt
 from jquant.generation.processors import LogitsProcessor
-from jquant.generation.request import Request, prepare
+from jquant.generation.refilling import run_queue
+from jquant.generation.request import Request, prepare, random_key, spans_processes
+from jquant.generation.sampling import nth_seed
+from jquant.generation.search import Progress
+from jquant.generation.stepping import language_decoder
+from jquant.generation.steps import Weights
 from jquant.models import Output, Transformer
-from jquant.models.validation import ArrayLike
+from jquant.models.validation import ArrayLike, is_traced
 
-_STEPS_PER_CALL = 64
-_STREAMED_STEPS_PER_CALL = 4
+_STREAMED_PASSES_PER_CALL = 4
 
 
 @jax.tree_util.register_dataclass
@@ -59,7 +65,8 @@ def generate(
         decoder_input_ids: what the output of an encoder-decoder begins with.
         logits_processor: pytrees or functions `(history, logits) -> logits`, which run inside the compiled loop.
         seed: makes sampling repeatable, as `key` does.
-        options: under transformers' names. The checkpoint's generation config gives their defaults.
+        options: under transformers' names. The checkpoint's generation config gives their defaults. Besides
+            them, `tokenizer` for stop strings, `assistant_model` and `prompt_cache`.
     """
     request = prepare(
         model,
@@ -94,13 +101,65 @@ def stream(
     return _columns(request)
 
 
+def generate_many(
+    model: Transformer, prompts: Iterable[ArrayLike | Mapping[str, Any]], *, batch_size: int = 16, **options: Any
+) -> Iterator[Generated]:
+    """Yields, in order, what `generate` gives each prompt alone. When a prompt ends, the next takes its rows.
+
+    Args:
+        prompts: each is a list of ids, or a mapping of `generate`'s inputs without their batch axis and of options for
+            that prompt alone. They are read as rows come free.
+        batch_size: the rows that are decoded together, of which a prompt takes one for each beam or sample.
+        options: those of `generate`. Each prompt gets a seed of its own, from `seed` or `key` and its index.
+    """
+    language_decoder(model, "generate_many")
+    rows = parsing.whole(1)("batch_size", batch_size)
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+        raise InputError(f"prompts must be an iterable of prompts, not a {type(prompts).__name__}.")
+    if inputs := options.keys() & Inputs.__annotations__.keys():
+        raise InputError(f"Pass {', '.join(sorted(inputs))} with each prompt, in a dict.")
+    key = random_key(options.pop("seed", None), options.pop("key", None), is_shared=spans_processes(model))
+    if is_traced(jax.device_put(np.int32(0)), key):
+        raise InputError("generate_many cannot run under jit; call generate there.")
+    return _results(model, prompts, rows, key, options)
+
+
+def _results(
+    model: Transformer, prompts: Iterable[Any], rows: int, key: Any, options: Mapping[str, Any]
+) -> Iterator[Generated]:
+    flatten, refusals = functools.cache(Weights.of), []
+
+    def requests() -> Iterator[Request]:
+        for index, prompt in enumerate(prompts):
+            try:
+                own = one_prompt(prompt)
+                seed = {} if own.keys() & {"seed", "key"} else {"seed": int(nth_seed(key, np.uint32(index)))}
+                yield prepare(model, {**options, **seed, **own}, flatten)
+            except InputError as error:
+                # The prompts before it still get their results.
+                refusals.append(InputError(f"Prompt {index}: {error}"))
+                return
+
+    for index, (request, progress) in enumerate(run_queue(requests(), rows)):
+        try:
+            yield jax.device_put(_result(request, progress))
+        except LogitsError as error:
+            raise LogitsError(f"Prompt {index}: {error}") from None
+    if refusals:
+        raise refusals[0]
+
+
 def _generate(request: Request) -> Generated:
     if request.is_traced:
-        history, scores = request.search.results(drivers.run_traced(request))
-        count = request.max_new_tokens
-    else:
-        (progress,) = collections.deque(drivers.run_on_host(request, _STEPS_PER_CALL), maxlen=1)
-        history, scores = request.search.results(progress)
+        return _result(request, drivers.run_traced(request))
+    (progress,) = collections.deque(drivers.run_on_host(request, drivers.PASSES_PER_CALL), maxlen=1)
+    return _result(request, progress)
+
+
+def _result(request: Request, progress: Progress) -> Generated:
+    history, scores = request.search.results(progress)
+    count = request.max_new_tokens
+    if not request.is_traced:
         _check(history)
         count = int((history.lengths - history.prompt_lengths).max())
     prompts = request.given.repeat(request.options.num_return_sequences, axis=0)
@@ -117,7 +176,7 @@ def _columns(request: Request) -> Iterator[np.ndarray]:
         yield np.asarray(_generate(request).sequences)[:, request.given.shape[1] :]
         return
     done = 0
-    for progress in drivers.run_on_host(request, _STREAMED_STEPS_PER_CALL):
+    for progress in drivers.run_on_host(request, _STREAMED_PASSES_PER_CALL):
         history = progress.history
         _check(history)
         if history.step > done:

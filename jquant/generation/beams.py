@@ -9,8 +9,8 @@ import numpy as np
 
 from jquant.generation.history import NO_TOKEN, History, namespace
 from jquant.generation.processors import apply_processors
-from jquant.generation.sampling import largest
 from jquant.generation.search import Progress, Search
+from jquant.generation.selection import largest, pick
 
 
 @jax.tree_util.register_dataclass
@@ -54,9 +54,11 @@ class BeamSearch(Search):
         failed = is_open & ~(totals < jnp.inf).all(1, keepdims=True)
 
         # So many candidates that `K` are left however many of them end.
-        totals, picks = largest(totals, min(1 + len(self.end_tokens), vocabulary) * beams)
+        count = min(1 + len(self.end_tokens), vocabulary) * beams
+        sampler = self.sampler
+        totals, picks = largest(totals, count) if sampler is None else sampler.several(totals, count, history.step)
         parents, tokens = jnp.divmod(picks, vocabulary)
-        ended = self.ends(tokens) | (length >= self.max_new_tokens)
+        ended = self.ends(history, rows[:, :1] + parents, tokens) | (length >= self.max_new_tokens)
 
         def extended(sources: Any, tokens: jax.Array) -> History:
             sources, tokens = sources.ravel(), tokens.ravel()
@@ -66,15 +68,15 @@ class BeamSearch(Search):
         endings = jnp.where(is_open & ended[:, :beams], self._penalized(totals[:, :beams], length), -jnp.inf)
         best_scores, kept = largest(jnp.concatenate([progress.best_scores, endings], axis=1), beams)
         pool = progress.best.joined(extended(rows[:, :1] + parents[:, :beams], tokens[:, :beams]))
-        best = pool.take(_pick(np.concatenate([rows, rows + rows.size], axis=1), kept).ravel())
+        best = pool.take(pick(jnp.concatenate([rows, rows + rows.size], axis=1), kept).ravel())
 
         scores, chosen = largest(jnp.where(ended, -jnp.inf, totals), beams)
-        seats = jax.vmap(_seats)(_pick(parents, chosen))
-        scores, chosen = _pick(scores, seats), _pick(chosen, seats)
-        sources = jnp.where(is_open, rows[:, :1] + _pick(parents, chosen), rows)
+        seats = jax.vmap(_seats)(pick(parents, chosen))
+        scores, chosen = pick(scores, seats), pick(chosen, seats)
+        sources = jnp.where(is_open, rows[:, :1] + pick(parents, chosen), rows)
         settled = failed | (is_open & self._is_settled(scores, best_scores, length))
         advanced = BeamProgress(
-            history=extended(sources, _pick(tokens, chosen)),
+            history=extended(sources, pick(tokens, chosen)),
             finished=progress.finished | settled.repeat(beams),
             scores=jnp.where(is_open, scores, progress.scores),
             best=best,
@@ -103,10 +105,6 @@ class BeamSearch(Search):
         worst = best_scores[:, -1:]
         hopeless = self._penalized(scores.max(1, keepdims=True), length) <= worst
         return hopeless | (worst > -jnp.inf) if self.early_stopping is True else hopeless
-
-
-def _pick(values: Any, indices: jax.Array) -> jax.Array:
-    return jnp.take_along_axis(values, indices, axis=1, mode="promise_in_bounds")
 
 
 def _seats(parents: jax.Array) -> jax.Array:

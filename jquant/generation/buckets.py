@@ -6,6 +6,8 @@ _CHUNKS = (16, 64, 256)
 _ACCELERATOR_CHUNKS = (64, 256, 1024)
 # With more rows than this, spare slots cost more than compiling for another capacity does.
 _FEW_ROWS = 8
+# A queue is long, so it would soon outgrow less.
+LEAST_QUEUE_CAPACITY = 256
 
 
 def is_accelerator(backend: BackendName) -> bool:

@@ -1,5 +1,6 @@
 """Runs a request's compiled programs: from the host in short calls, or all within a caller's trace."""
 
+import dataclasses
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -8,120 +9,147 @@ import jax
 import numpy as np
 from jax import lax
 
-from jquant import specs
 from jquant.cache import Cache
-from jquant.generation import buckets, steps
-from jquant.generation.history import namespace
+from jquant.generation import buckets, speculation, steps
+from jquant.generation.decoder import Decoder, placed
 from jquant.generation.request import Request
-from jquant.generation.search import Progress
-from jquant.models.io import StackInputs
+from jquant.generation.reuse import prefilled
+from jquant.generation.search import Progress, Search
+from jquant.generation.speculation import Drafter
+from jquant.generation.steps import Weights
 
-_ACCELERATOR_TURNS = 8
-# A call cannot be interrupted, so each is given as many steps as take about this long.
+PASSES_PER_CALL = 64
+_FIXED_PASSES = 8
+# A call cannot be interrupted, so each is given as many passes as take about this long.
 _SECONDS_PER_CALL = 0.25
 
 
-def run_on_host(request: Request, most_steps_per_call: int) -> Iterator[Progress]:
+@dataclasses.dataclass(kw_only=True)
+class Batch:
+    """Rows that are being decoded.
+
+    Attributes:
+        caches: the model's, and then any assistant's.
+        rows: how many rows the cache's capacity is chosen for.
+        most_passes: the most passes of the model in a call.
+    """
+
+    decoder: Decoder
+    caches: tuple[Cache, ...]
+    progress: Progress
+    search: Search
+    drafter: Drafter | None
+    rows: int
+    most_passes: int
+    passes: int = 1
+
+    def advance(self, step: Any, last: Any, longest: Any) -> Progress:
+        """Makes one short call from `step` towards step `last`, and returns the progress as NumPy arrays.
+
+        `longest` is the length of the longest prompt. In a queue, all three have a value for each prompt.
+        """
+        turns = _FIXED_PASSES if buckets.is_accelerator(self.decoder.backend) else None
+        # Each process has a clock of its own.
+        passes = _FIXED_PASSES if turns or self.decoder.spans_processes else self.passes
+        guesses = 0 if self.drafter is None else self.drafter.count
+        self.reserve(int(np.max(longest + np.minimum(step + passes + guesses, last))))
+        stop = np.minimum(np.minimum(step + passes * (1 + guesses), last), self.caches[0].capacity - longest)
+        began = time.perf_counter()
+        self.caches, self.progress = _decode(
+            self.decoder.weights, self.caches, self.progress, self.search, np.int32(stop), self.drafter, passes, turns
+        )
+        seen = jax.device_get(self.progress)
+        pace = min(passes, np.max(seen.history.step - step)) / (time.perf_counter() - began)
+        self.passes = max(1, min(int(pace * _SECONDS_PER_CALL), self.most_passes))
+        return seen
+
+    def reserve(self, length: int) -> None:
+        if length > self.caches[0].capacity:
+            capacity = buckets.cache_capacity(length, self.rows)
+            self.caches, self.progress = steps.grow(self.caches, self.progress, capacity)
+
+
+def run_on_host(request: Request, most_passes: int) -> Iterator[Progress]:
     """Yields the progress, as NumPy arrays, after each call."""
     most, copies, longest = request.max_new_tokens, request.search.copies, request.prompts.shape[1]
-    rows, turns = len(request.prompts) * copies, _ACCELERATOR_TURNS if buckets.is_accelerator(request.backend) else None
+    decoder, rows, kept = request.decoders[0], len(request.prompts) * copies, request.prompt_cache
     capacity = buckets.first_capacity(longest, most, rows)
-    cache = _prefill(request, _empty_cache(request, capacity), request.prompts, request.lengths)
-    cache = cache if copies == 1 else steps.repeat(cache, copies)
-    # Arrays from the host and results of a program would each get a program of their own.
-    progress = jax.device_put(request.start(capacity), cache.lengths.sharding if cache.lengths.committed else None)
-    step, count = 0, 1
-    while True:
-        refill = int(_next_refill(request, step))
-        stop = min(step + (turns or count), refill)
-        if longest + stop > capacity:
-            capacity = buckets.cache_capacity(longest + stop, rows)
-            cache, progress = steps.grow(cache, progress, capacity)
-        began = time.perf_counter()
-        cache, progress = steps.decode(request.weights, cache, progress, request.search, np.int32(stop), turns=turns)
-        seen = jax.device_get(progress)
-        pace = (stop - step) / (time.perf_counter() - began)
-        step, count = stop, max(1, min(int(pace * _SECONDS_PER_CALL), most_steps_per_call))
-        yield seen
-        if step == most or seen.finished.all():
-            return
-        if step == refill:
-            cache = _prefill(request, cache, seen.history.tokens, seen.history.lengths)
+    caches = request.for_each_decoder(
+        lambda each: prefilled(each, request.prompts, request.lengths, copies, capacity, kept)
+    )
+    seen = request.start(capacity)
+    progress, search, drafter = placed((seen, request.search, request.drafter), caches[0])
+    batch = Batch(
+        decoder=decoder,
+        caches=caches,
+        progress=progress,
+        search=search,
+        drafter=drafter,
+        rows=rows,
+        most_passes=most_passes,
+    )
+    # The first buffers would otherwise outlive their growth.
+    del caches
+    step, extent = 0, longest
+    try:
+        while True:
+            refill = int(decoder.contexts.next_refill(request.lengths, step, most))
+            seen = batch.advance(step, refill, longest)
+            step = int(seen.history.step)
+            yield seen
+            if step == most or seen.finished.all():
+                return
+            if step == refill:
+                extent, history = longest + step, seen.history
+                batch.caches = (decoder.prefill(batch.caches[0], history.tokens, history.lengths), *batch.caches[1:])
+    finally:
+        if kept is not None and rows == 1:
+            for each, cache in zip(request.decoders, batch.caches, strict=True):
+                # An interrupt may have come between a call that used up the cache and its result.
+                if not cache.lengths.is_deleted():
+                    # An assistant's keys are never refilled, and its last may be those of a wrong guess.
+                    known = seen.history.tokens[0, : seen.history.lengths[0] - 1]
+                    if each is decoder or each.contexts.share_keys(longest, len(known) + 1):
+                        kept.keep(each, cache, known, extent)
 
 
 def run_traced(request: Request) -> Progress:
-    weights, most, longest = request.weights, request.max_new_tokens, request.prompts.shape[1]
-    cache = steps.prefill(weights, _empty_cache(request, longest + most), request.prompts, 0, request.lengths)
-    State = tuple[Cache, Progress]
+    most, longest, decoder = request.max_new_tokens, request.prompts.shape[1], request.decoders[0]
+    State = tuple[tuple[Cache, ...], Progress]
 
-    def decode(cache: Cache, progress: Progress) -> State:
-        stop = _next_refill(request, progress.history.step)
-        return steps.decode(weights, cache, progress, request.search, stop, turns=None)
+    def start(each: Decoder) -> Cache:
+        cache = each.empty_cache(len(request.prompts), longest + most, is_traced=True)
+        return steps.prefill(each.weights, cache, request.prompts, 0, request.lengths).repeated(request.search.copies)
+
+    def decode(caches: tuple[Cache, ...], progress: Progress) -> State:
+        stop = decoder.contexts.next_refill(request.lengths, progress.history.step, most)
+        return _decode(decoder.weights, caches, progress, request.search, stop, request.drafter, most, None)
 
     def is_running(state: State) -> jax.Array:
         return (state[1].history.step < most) & ~state[1].finished.all()
 
     def refill_and_decode(state: State) -> State:
-        cache, progress = state
-        return decode(steps.prefill(weights, cache, progress.history.tokens, 0, progress.history.lengths), progress)
+        (cache, *others), progress = state
+        cache = steps.prefill(decoder.weights, cache, progress.history.tokens, 0, progress.history.lengths)
+        return decode((cache, *others), progress)
 
-    state = decode(cache.repeated(request.search.copies), request.start(longest + most))
-    if any(context < longest + most for context in _short_contexts(request.spec)):
+    state = decode(request.for_each_decoder(start), request.start(longest + most))
+    if any(switch < longest + most for switch in decoder.contexts.switches):
         state = lax.while_loop(is_running, refill_and_decode, state)
     return state[1]
 
 
-def _empty_cache(request: Request, capacity: int) -> Cache:
-    """Runs the encoder, if there is one. Text is padded to a few lengths, and its keys to fewer still."""
-    source, batch, encoder = request.source, len(request.prompts), request.spec.encoder
-    is_bucketed = encoder is not None and isinstance(encoder.frontend, specs.Tokens) and not request.is_traced
-    if isinstance(source, StackInputs):
-        source = steps.encode(request.weights, _bucketed(source) if is_bucketed else source)
-    length = source.attention_mask.shape[1] if source is not None and is_bucketed else None
-    return steps.empty_cache(
-        request.weights,
-        source,
-        batch=batch,
-        capacity=capacity,
-        memory_capacity=length and buckets.cache_capacity(length, batch),
-        dtype=request.options.cache_dtype,
-    )
-
-
-def _bucketed(source: Any) -> StackInputs:
-    width = source.ids.shape[1]
-    mask = np.ones(source.ids.shape, bool) if source.mask is None else source.mask
-    ids, mask = jax.tree.map(
-        lambda rows: np.pad(rows, ((0, 0), (0, buckets.source_length(width) - width))), (source.ids, mask)
-    )
-    return StackInputs(ids=ids, mask=mask)
-
-
-def _prefill(request: Request, cache: Cache, tokens: Any, lengths: Any) -> Cache:
-    longest = int(lengths.max()) - 1
-    size = buckets.prefill_chunk(longest, len(tokens), request.backend)
-    tokens = np.pad(tokens, ((0, 0), (0, size)))
-    for start in range(0, longest, size):
-        cache = steps.prefill(request.weights, cache, tokens[:, start : start + size], np.int32(start), lengths)
-        # Queued calls would run on after an interrupt.
-        cache.lengths.block_until_ready()
-    return cache
-
-
-def _short_contexts(spec: specs.ModelSpec) -> set[int]:
-    """The lengths past which a sequence rotates all of its tokens by other frequencies."""
-    assert spec.decoder is not None
-    contexts = set()
-    for block in spec.decoder.blocks:
-        for branch in block.branches:
-            match branch.body:
-                case specs.SelfAttention(position=specs.Rotary(long_context=specs.LongFrequencies(context=context))):
-                    contexts.add(context)
-    return contexts
-
-
-def _next_refill(request: Request, step: Any) -> Any:
-    """The next step at which a row outgrows a short context, so that all its keys are stale; or else the last step."""
-    xp = namespace(request.lengths, step)
-    crossings = xp.asarray(sorted(_short_contexts(request.spec)), np.int32)[:, None] + 1 - request.lengths
-    return xp.min(crossings, where=crossings > step, initial=request.max_new_tokens)
+def _decode(
+    weights: Weights,
+    caches: tuple[Cache, ...],
+    progress: Progress,
+    search: Search,
+    stop: Any,
+    drafter: Drafter | None,
+    passes: int,
+    turns: int | None,
+) -> tuple[tuple[Cache, ...], Progress]:
+    if drafter is not None:
+        return speculation.speculate(weights, caches, progress, search, stop, drafter, np.int32(passes), turns=turns)
+    cache, progress = steps.decode(weights, caches[0], progress, search, stop, turns=turns)
+    return (cache,), progress

@@ -18,6 +18,12 @@ def namespace(*values: Any) -> Any:
     return jnp if is_traced(*values) else np
 
 
+def slots_from(tokens: jax.Array, starts: jax.Array, count: int) -> jax.Array:
+    """`count` of each row of `tokens` from its own start, with `NO_TOKEN` for those outside it."""
+    rows, slots = np.arange(len(tokens))[:, None], starts[:, None] + np.arange(count)
+    return tokens.at[rows, slots].get(mode="fill", fill_value=NO_TOKEN, wrap_negative_indices=False)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class History:
@@ -45,9 +51,12 @@ class History:
 
     def last(self, count: int) -> jax.Array:
         """`[R, count]`: each row's newest tokens in their order, with -1 in front where it has fewer."""
-        slots = self.lengths[:, None] + np.arange(-count, 0)
-        rows = np.arange(len(slots))[:, None]
-        return self.tokens.at[rows, slots].get(mode="fill", fill_value=NO_TOKEN, wrap_negative_indices=False)
+        return slots_from(self.tokens, self.lengths - count, count)
+
+    @property
+    def rows(self) -> "History":
+        """Without the axis of seats that a queue puts in front of every field."""
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), self) if self.step.ndim else self
 
     def appended(self, tokens: jax.Array, logprobs: jax.Array | None, active: jax.Array) -> "History":
         """With one more token in each `active` row."""
@@ -70,7 +79,7 @@ class History:
         return jax.tree.map(lambda ours, theirs: jnp.concatenate([ours, theirs]) if ours.ndim else ours, self, other)
 
     def grown(self, capacity: int) -> "History":
-        widths = ((0, 0), (0, capacity - self.tokens.shape[1]))
+        widths = [(0, 0)] * self.lengths.ndim + [(0, capacity - self.tokens.shape[-1])]
         return dataclasses.replace(
             self,
             tokens=jnp.pad(self.tokens, widths, constant_values=NO_TOKEN),

@@ -1,5 +1,6 @@
 """Checks what a caller hands to `generate`, and works out the decoder's prompt."""
 
+from collections.abc import Mapping
 from typing import Any, TypedDict
 
 import jax
@@ -21,6 +22,22 @@ class Inputs(TypedDict, total=False):
     encoder_outputs: Output
     decoder_input_ids: ArrayLike
     decoder_attention_mask: ArrayLike
+
+
+def one_prompt(prompt: Any) -> dict[str, Any]:
+    """`generate`'s arguments for an item of a queue, whose inputs have no batch axis and no padding without a mask."""
+    items = prompt.items() if isinstance(prompt, Mapping) else [("input_ids", prompt)]
+    arguments = {name: value for name, value in items if value is not None}
+    for name in arguments.keys() & Inputs.__annotations__.keys() - {"encoder_outputs"}:
+        array = np.asarray(arguments[name])
+        if array.ndim != (2 if name == "input_features" else 1):
+            raise InputError(f"{name} has shape {array.shape}; give one prompt's, with no batch axis, and not text.")
+        arguments[name] = array[None]
+    if "input_ids" in arguments:
+        arguments.setdefault("attention_mask", np.ones(arguments["input_ids"].shape, bool))
+    if isinstance(encoded := arguments.get("encoder_outputs"), Output) and len(encoded.attention_mask) != 1:
+        raise InputError(f"encoder_outputs has {len(encoded.attention_mask)} rows; encode each prompt alone.")
+    return arguments
 
 
 def source_and_prompt(

@@ -8,10 +8,13 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from jquant.cache import REWINDABLE
 from jquant.errors import InputError
 from jquant.generation import parsing
 
 _DEFAULT_NEW_TOKENS = 20
+# Wrong guesses, and two tokens before them, are taken back out of the cache.
+_MOST_GUESSES = REWINDABLE - 2
 # These choose how transformers computes or wraps its result, and not what it is.
 _ACCEPTED = {"bos_token_id", "return_dict_in_generate", "use_cache"}
 # Settings of a checkpoint that do not bear on which tokens come out of this function.
@@ -19,8 +22,7 @@ _INERT = {
     *("_commit_hash", "_from_model_config", "transformers_version"),
     *("cache_implementation", "compile_config", "disable_compile", "max_cache_len", "prefill_chunk_size"),
     *("output_attentions", "output_hidden_states", "output_logits", "output_scores"),
-    *("assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind"),
-    *("num_assistant_tokens", "num_assistant_tokens_schedule"),
+    *("assistant_confidence_threshold", "assistant_lookbehind", "target_lookbehind", "num_assistant_tokens_schedule"),
     # Tables and limits that transcription reads.
     *("alignment_heads", "is_multilingual", "lang_to_id", "task_to_id", "max_initial_timestamp_index"),
     *("no_timestamps_token_id", "prev_sot_token_id"),
@@ -68,8 +70,12 @@ class Options:
     forced_eos_token_id: tuple[int, ...] = _option((), parsing.TOKENS)
     renormalize_logits: bool = _option(False, parsing.one_of(False, True))
     eos_token_id: tuple[int, ...] = _option((), parsing.TOKENS)
+    stop_strings: tuple[str, ...] = _option((), parsing.STRINGS)
     pad_token_id: int | None = _option(None, parsing.whole(-(2**31)))
     decoder_start_token_id: int | None = _option(None, parsing.whole(0))
+    prompt_lookup_num_tokens: int = _option(0, parsing.whole(0, _MOST_GUESSES))
+    max_matching_ngram_size: int = _option(8, parsing.whole(1, 64))
+    num_assistant_tokens: int = _option(4, parsing.whole(1, _MOST_GUESSES))
     cache_dtype: str | None = _option(None, parsing.dtype("int8", "float16", "bfloat16", "float32"))
     output_logprobs: bool = _option(False, parsing.one_of(False, True))
 
@@ -100,20 +106,21 @@ _PARSERS: dict[str, parsing.Parser] = {field.name: field.metadata["parser"] for 
 
 
 def resolve_options(
-    checkpoint: Mapping[str, Any], given: Mapping[str, Any], *, vocabulary: int, has_prefix: bool
+    checkpoint: Mapping[str, Any], given: Mapping[str, Any], *, vocabulary: int, others: Collection[str]
 ) -> Options:
-    """`given` holds no None. `has_prefix` says whether the caller has built the decoder's prefix."""
+    """`given` holds no None. `others` names the caller's arguments that are no options."""
     if refused := _unsupported(given):
         cure = " For log-probabilities, pass output_logprobs=True." if "output_scores" in refused else ""
         raise InputError(f"generate has no option {', '.join(refused)}.{cure} It takes {', '.join(_PARSERS)}.")
-    merged = {**checkpoint, **given}
+    # A checkpoint's count is the most that transformers guesses, where ours is how many are always checked.
+    merged = {**{name: value for name, value in checkpoint.items() if name != "num_assistant_tokens"}, **given}
     for total, new in (("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")):
         if total in given and new not in given:
             merged.pop(new, None)
     if "bos_token_id" in merged:
         merged.setdefault("decoder_start_token_id", merged["bos_token_id"])
     ignored = [name for name in _unsupported(merged) if name not in _INERT]
-    ignored = [name for name in ignored if not (has_prefix and name in _PREFIX_SETTINGS)]
+    ignored = [name for name in ignored if not ("decoder_input_ids" in others and name in _PREFIX_SETTINGS)]
     options = Options(
         **{
             name: _PARSERS[name](name if name in given else f"The checkpoint's {name}", value)
@@ -121,11 +128,12 @@ def resolve_options(
             if name in _PARSERS
         }
     )
-    if options.samples and options.num_beams > 1:
-        if "do_sample" in given or "num_beams" in given:
-            raise InputError("Beam search does not sample; pass do_sample=False or num_beams=1.")
-        options, ignored = dataclasses.replace(options, do_sample=False), [*ignored, "do_sample"]
+    if options.stop_strings and "tokenizer" not in others:
+        if "stop_strings" in given:
+            raise InputError("stop_strings needs the model's tokenizer; also pass `tokenizer`.")
+        options, ignored = dataclasses.replace(options, stop_strings=()), [*ignored, "stop_strings (pass `tokenizer`)"]
     _check_combination(options, given)
+    _check_speculation(options, given, "assistant_model" in others)
     _check_tokens(options, given, vocabulary)
     if ignored:
         # Attributed to this file, so that Python shows it once and not once for each caller.
@@ -150,11 +158,23 @@ def _check_combination(options: Options, given: Collection[str]) -> None:
         raise InputError(f"{idle} would have no effect without sampling; also pass do_sample=True.")
     if (idle := changed("length_penalty", "early_stopping")) and options.num_beams == 1 and "num_beams" not in given:
         raise InputError(f"{idle} would have no effect without beam search; also pass num_beams.")
-    if not options.samples and options.num_return_sequences > options.num_beams:
+    if options.num_return_sequences > options.num_beams and (options.num_beams > 1 or not options.samples):
         raise InputError(
             f"num_return_sequences is {options.num_return_sequences}, but there are only {options.num_beams} beams; "
-            "raise num_beams, or pass do_sample=True."
+            "raise num_beams, or pass do_sample=True without beams."
         )
+
+
+def _check_speculation(options: Options, given: Collection[str], has_assistant: bool) -> None:
+    looks_up = options.prompt_lookup_num_tokens > 0 and "prompt_lookup_num_tokens" in given
+    if looks_up and has_assistant:
+        raise InputError("Pass prompt_lookup_num_tokens or assistant_model, not both.")
+    if (looks_up or has_assistant) and options.num_beams > 1:
+        raise InputError("Beam search cannot use prompt lookup or an assistant_model; pass num_beams=1.")
+    if "num_assistant_tokens" in given and not has_assistant:
+        raise InputError("num_assistant_tokens would have no effect; also pass assistant_model.")
+    if "max_matching_ngram_size" in given and not options.prompt_lookup_num_tokens:
+        raise InputError("max_matching_ngram_size would have no effect; also pass prompt_lookup_num_tokens.")
 
 
 def _check_tokens(options: Options, given: Collection[str], vocabulary: int) -> None:

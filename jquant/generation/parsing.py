@@ -27,8 +27,8 @@ class Parser:
         raise InputError(f"{name} must be {self.expected}, not {value!r}.")
 
 
-def whole(least: int) -> Parser:
-    return Parser(f"a whole number from {least} to 2**31 - 1", operator.index, lambda value: least <= value < 2**31)
+def whole(least: int, most: int = 2**31 - 1) -> Parser:
+    return Parser(f"a whole number from {least} to {most}", operator.index, lambda value: least <= value <= most)
 
 
 def one_of(*choices: Any) -> Parser:
@@ -48,9 +48,15 @@ def _tokens(values: Any) -> tuple[int, ...]:
     return tuple(whole(0)("A token", value) for value in values)
 
 
+def _strings(values: Any) -> tuple[str, ...]:
+    # Encoding refuses what is not text, and halves of surrogate pairs.
+    return tuple(str.encode(value).decode() for value in ([values] if isinstance(values, str) else values))
+
+
 FINITE = _real("a finite number", lambda _: True)
 NOT_NEGATIVE = _real("0 or more", lambda value: value >= 0)
 POSITIVE = _real("more than 0", lambda value: value > 0)
 SHARE = _real("from 0 to 1", lambda value: 0 <= value <= 1)
 TOKENS = Parser("a token id or a list of them", lambda value: _tokens(np.atleast_1d(value)))
+STRINGS = Parser("a non-empty string or a list of them", _strings, all)
 WORDS = Parser("a list of non-empty lists of token ids", lambda words: tuple(map(_tokens, words)), all)

@@ -11,6 +11,7 @@ import numpy as np
 from jquant.errors import InputError
 from jquant.generation.history import NO_TOKEN, History
 from jquant.generation.options import Options
+from jquant.generation.sampling import Sampler
 
 # Takes and returns float32 `[R, V]`.
 LogitsProcessor: TypeAlias = Callable[[History, jax.Array], jax.Array]
@@ -19,13 +20,15 @@ _LAST_STEP = np.iinfo(np.int32).max
 
 
 def build_processors(
-    options: Options, custom: Sequence[LogitsProcessor], *, width: int, fewest: int, most: int
+    options: Options, custom: Sequence[LogitsProcessor], sampler: Sampler | None, *, width: int, fewest: int, most: int
 ) -> tuple[LogitsProcessor, ...]:
     """Only those that are switched on, in transformers' order, for a prompt of `width` columns."""
     if not isinstance(custom, Sequence) or not all(map(callable, custom)):
         raise InputError("logits_processor must be a list of callables `(history, logits) -> logits`.")
     # A plain function is no pytree, so it becomes a constant of the program.
     pytrees = [jax.tree_util.Partial(each) if jax.tree_util.all_leaves([each]) else each for each in custom]
+    if sampler is not None and options.num_beams > 1:
+        pytrees.append(_WarpBeams(sampler=sampler, fewest=1 + max(len(options.eos_token_id), 1)))
     last = [jax.tree_util.Partial(_renormalize)] if options.renormalize_logits else []
     return (*_built_in(options, width, fewest, most), *pytrees, *last)
 
@@ -50,7 +53,8 @@ def _built_in(options: Options, width: int, fewest: int, most: int) -> Iterator[
     if words := [word for word in options.bad_words_ids if len(word) > 1 or word[0] not in options.eos_token_id]:
         longest = max(map(len, words))
         yield bound(_ban_words, [(NO_TOKEN,) * (longest - len(word)) + word for word in words])
-    if fewest and options.eos_token_id:
+    # Also where it spares this prompt, so that prompts of other lengths share the program.
+    if (fewest or options.min_length) and options.eos_token_id:
         yield bound(_suppress, options.eos_token_id, 0, fewest)
     forces_first = options.forced_bos_token_id is not None and width == 1
     if forces_first:
@@ -103,6 +107,16 @@ def _suppress(tokens: jax.Array, start: jax.Array, stop: jax.Array, history: His
 def _force(tokens: jax.Array, step: jax.Array, history: History, logits: jax.Array) -> jax.Array:
     forced = jnp.where((jnp.arange(logits.shape[1]) == tokens[:, None]).any(0), 0, -jnp.inf)
     return jnp.where((history.step == step) & ~jnp.isnan(logits), forced, logits)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class _WarpBeams:
+    sampler: Sampler
+    fewest: int = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, history: History, logits: jax.Array) -> jax.Array:
+        return self.sampler.warp(logits, self.fewest)
 
 
 def _renormalize(history: History, logits: jax.Array) -> jax.Array:

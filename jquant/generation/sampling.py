@@ -4,7 +4,10 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+
+from jquant.generation.selection import first_largest, largest, pick
 
 
 @jax.tree_util.register_dataclass
@@ -22,24 +25,52 @@ class Sampler:
     min_p: jax.Array | None
 
     def __call__(self, logits: jax.Array, step: jax.Array) -> jax.Array:
-        """One token for each row of `logits` `[R, V]`."""
-        tokens = None
-        if 0 < self.top_k < logits.shape[-1]:
-            logits, tokens = largest(logits, self.top_k)
+        """One token for each row of `logits` `[R, V]`.
+
+        A token's noise does not depend on its rank, so two models that nearly agree mostly draw the same token.
+        """
+        key, (rows, vocabulary) = self._key(step), logits.shape
+        if not 0 < self.top_k < vocabulary:
+            return first_largest(self._truncated(logits) + jax.random.gumbel(key, logits.shape, mode="low"))
+        logits, tokens = largest(logits, self.top_k)
+        noise = jnp.vectorize(lambda index: jax.random.gumbel(jax.random.fold_in(key, index), mode="low"))
+        drawn = self._truncated(logits) + noise(tokens + np.arange(rows)[:, None] * vocabulary)
+        return pick(tokens, drawn.argmax(1, keepdims=True))[:, 0]
+
+    def warp(self, logprobs: jax.Array, fewest: int) -> jax.Array:
+        """What beam search sums: `logprobs` over the temperature, of the `fewest` likeliest and any others left."""
+        top_k = min(max(self.top_k, fewest), logprobs.shape[1])
+        tops, _ = largest(logprobs, top_k)
+        left = jnp.where(logprobs < tops[:, -1:], -jnp.inf, logprobs) if self.top_k else logprobs
+        is_cut = jnp.isneginf(self._truncated(left)) & (logprobs < tops[:, min(fewest, top_k) - 1, None])
+        return jnp.where(is_cut, -jnp.inf, logprobs / self.temperature)
+
+    def several(self, scores: jax.Array, count: int, step: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`count` of each row's `scores`, drawn without replacement and put in falling order, and their indices."""
+        _, drawn = largest(scores + jax.random.gumbel(self._key(step), scores.shape, mode="low"), count)
+        scores, order = largest(pick(scores, drawn), count)
+        return scores, pick(drawn, order)
+
+    def _key(self, step: jax.Array) -> jax.Array:
+        return jax.random.fold_in(_as_key(self.key), step)
+
+    def _truncated(self, logits: jax.Array) -> jax.Array:
         logits = (logits - logits.max(-1, keepdims=True)) / self.temperature
         if self.top_p is not None:
             logits = _nucleus(logits, self.top_p)
         if self.min_p is not None:
             logits = jnp.where(logits >= jnp.log(self.min_p), logits, -jnp.inf)
-        is_seed = self.key.shape == () and jnp.issubdtype(self.key.dtype, jnp.integer)
-        key = jax.random.fold_in(jax.random.key(self.key) if is_seed else self.key, step)
-        picks = jax.random.categorical(key, logits, mode="low")
-        return picks if tokens is None else jnp.take_along_axis(tokens, picks[:, None], -1)[:, 0]
+        return logits
 
 
-def largest(values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """`lax.top_k`, behind a barrier: XLA sorts the whole axis if it can merge a later slice into the selection."""
-    return lax.optimization_barrier(tuple(lax.top_k(values, count)))
+@jax.jit
+def nth_seed(key_or_seed: jax.Array, index: jax.Array) -> jax.Array:
+    return jax.random.bits(jax.random.fold_in(_as_key(key_or_seed), index), dtype=jnp.uint32)
+
+
+def _as_key(key_or_seed: jax.Array) -> jax.Array:
+    is_seed = key_or_seed.shape == () and jnp.issubdtype(key_or_seed.dtype, jnp.integer)
+    return jax.random.key(key_or_seed) if is_seed else key_or_seed
 
 
 def _nucleus(logits: jax.Array, top_p: jax.Array) -> jax.Array:

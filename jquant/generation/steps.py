@@ -2,17 +2,20 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from jquant import programs
 from jquant.cache import Cache
-from jquant.generation import buckets
+from jquant.generation.history import NO_TOKEN
+from jquant.generation.loop import Loop
 from jquant.generation.search import Progress, Search
 from jquant.models import Output, Transformer
 from jquant.models.io import StackInputs
+
+Tree = TypeVar("Tree")
 
 
 @jax.tree_util.register_dataclass
@@ -38,14 +41,14 @@ def _interned(structure: Any) -> Any:
     return structure
 
 
-@jax.jit
+@programs.jit
 def encode(weights: Weights, source: StackInputs) -> Output:
     model = weights.model()
     assert model.encoder is not None
     return model.encoder(source, model.embedding, model.dtype, model.backend)
 
 
-@functools.partial(jax.jit, static_argnames=("batch", "capacity", "memory_capacity", "dtype"))
+@functools.partial(programs.jit, static_argnames=("batch", "capacity", "memory_capacity", "dtype"))
 def empty_cache(
     weights: Weights,
     encoded: Output | None,
@@ -59,63 +62,68 @@ def empty_cache(
     return cache if memory_capacity is None else cache.with_memory_capacity(memory_capacity)
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
+@functools.partial(programs.jit, donate_argnames="cache")
 def prefill(weights: Weights, cache: Cache, ids: jax.Array, start: jax.Array, lengths: jax.Array) -> Cache:
     """Writes `ids` `[B, T]`, the tokens from slot `start` on of sequences of `lengths`, to the cache.
 
     Each sequence's last token is left to the decode loop, so no logits are needed here.
     """
     cache = dataclasses.replace(cache, lengths=jnp.minimum(start, lengths - 1))
-    mask = start + jnp.arange(ids.shape[1]) < lengths[:, None] - 1
+    mask = (start + jnp.arange(ids.shape[1]) < lengths[:, None] - 1) & (ids != NO_TOKEN)
     filled = weights.model().run(StackInputs(ids=ids, mask=mask, lengths=lengths), cache=cache).past_key_values
     assert filled is not None
     return filled
 
 
-@functools.partial(jax.jit, static_argnames="copies")
-def repeat(cache: Cache, copies: int) -> Cache:
-    return cache.repeated(copies)
+@functools.partial(programs.jit, static_argnames=("copies", "capacity"))
+def repeat(cache: Cache, copies: int, capacity: int) -> Cache:
+    return cache.grown(capacity).repeated(copies)
 
 
-@functools.partial(jax.jit, static_argnames="capacity")
-def grow(cache: Cache, progress: Progress, capacity: int) -> tuple[Cache, Progress]:
-    return cache.grown(capacity), progress.grown(capacity)
+@functools.partial(programs.jit, donate_argnames="cache")
+def rewind(cache: Cache, length: jax.Array) -> Cache:
+    return cache.rewound(length)
 
 
-@functools.partial(jax.jit, static_argnames="turns", donate_argnames="cache")
+@programs.jit
+def shortest_rewind(cache: Cache) -> jax.Array:
+    return cache.shortest_rewind
+
+
+@functools.partial(programs.jit, static_argnames="capacity")
+def grow(caches: tuple[Cache, ...], progress: Progress, capacity: int) -> tuple[tuple[Cache, ...], Progress]:
+    return tuple(cache.grown(capacity) for cache in caches), progress.grown(capacity)
+
+
+@functools.partial(programs.jit, static_argnames=("seats", "copies", "capacity"))
+def open_seats(
+    caches: tuple[Cache, ...], state: Tree, *, seats: int, copies: int, capacity: int
+) -> tuple[tuple[Cache, ...], Tree]:
+    """The caches and the state of a queue, from those of one prompt."""
+    rows = jnp.zeros(seats, jnp.int32)
+    caches = tuple(cache.rewound(0).grown(capacity).rows(rows).repeated(copies) for cache in caches)
+    return caches, jax.tree.map(lambda leaf: leaf[None][rows], state)
+
+
+@functools.partial(programs.jit, static_argnames="copies", donate_argnames="cache")
+def seat_cache(cache: Cache, new: Cache, seat: jax.Array, *, copies: int) -> Cache:
+    """Gives a seat's rows those of `new`, or copies of its only one."""
+    if cache.memory:
+        cache = cache.with_memory_capacity(max(next(iter(each.memory.values())).capacity for each in (cache, new)))
+    new = new.grown(min(new.capacity, cache.capacity)).repeated(copies // len(new.lengths))
+    return cache.with_rows(seat * copies + jnp.arange(copies), new)
+
+
+@functools.partial(programs.jit, donate_argnames="state")
+def seat_state(state: Tree, new: Tree, seat: jax.Array) -> Tree:
+    return jax.tree.map(lambda leaf, value: leaf.at[seat].set(value), state, new)
+
+
+@functools.partial(programs.jit, static_argnames="turns", donate_argnames="cache")
 def decode(
     weights: Weights, cache: Cache, progress: Progress, search: Search, stop: jax.Array, *, turns: int | None
 ) -> tuple[Cache, Progress]:
-    """Picks tokens until step `stop`, or until every row has ended.
-
-    With `turns` the loop runs exactly so often, idling once it is done: on a GPU, a loop of unknown length waits for
-    the host on every turn.
-    """
-    model = weights.model()
-    # The loop carries only what it changes.
-    memory, cache = cache.memory, dataclasses.replace(cache, memory={})
-
-    def active_rows(progress: Progress) -> jax.Array:
-        return (progress.history.step < stop) & ~progress.finished
-
-    def turn(state: tuple[Cache, Progress]) -> tuple[Cache, Progress]:
-        cache, progress = state
-        history, active = progress.history, active_rows(progress)
-        inputs = StackInputs(ids=history.last(1), mask=active[:, None])
-        output = model.run(inputs, cache=dataclasses.replace(cache, memory=memory))
-        assert output.logits is not None and output.past_key_values is not None
-        cache = dataclasses.replace(output.past_key_values, memory={})
-        progress, sources = search.advance(progress, output.logits[:, 0], active)
-        if sources is None:
-            return cache, progress
-        if buckets.is_accelerator(model.backend):
-            return cache.reordered(sources), progress
-        # Equal tokens have equal keys, so a row needs only what follows the tokens that it shares with its source.
-        differs = history.tokens != history.tokens[sources]
-        return cache.forked(sources, jnp.where(differs.any(1), differs.argmax(1), cache.capacity)), progress
-
-    if turns is None:
-        cache, progress = lax.while_loop(lambda state: active_rows(state[1]).any(), turn, (cache, progress))
-    else:
-        cache, progress = lax.fori_loop(0, turns, lambda _, state: turn(state), (cache, progress))
-    return dataclasses.replace(cache, memory=memory), progress
+    """Picks tokens until step `stop`, or until every row has ended; in a queue, until one prompt has done either."""
+    loop, cache = Loop.around(weights.model(), cache, progress, search, stop)
+    cache, progress = loop.repeat(loop.step, (cache, progress), turns)
+    return loop.whole(cache), progress

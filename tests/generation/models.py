@@ -10,6 +10,7 @@ import torch
 from transformers import GenerationMixin
 
 import jquant
+from jquant.generation import steps
 from tests import tiny
 
 _BART = {
@@ -32,6 +33,7 @@ _LONG_ROPE = {
     "short_factor": [1.0] * 8,
     "long_factor": [4.0] * 8,
 }
+_DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 4.0}
 # Tied random models only repeat their last token.
 _CONFIGS = {
     "rotary": ("LlamaForCausalLM", tiny.LLAMA),
@@ -39,6 +41,7 @@ _CONFIGS = {
     "alibi": ("BloomForCausalLM", {"hidden_size": 64, "n_layer": 2, "n_head": 4} | _UNTIED),
     "windowed": ("MistralForCausalLM", tiny.LLAMA | {"sliding_window": 6}),
     "long": ("LlamaForCausalLM", tiny.LLAMA | {"rope_parameters": _LONG_ROPE, "max_position_embeddings": 64}),
+    "dynamic": ("LlamaForCausalLM", tiny.LLAMA | {"rope_parameters": _DYNAMIC_ROPE, "max_position_embeddings": 16}),
     "bart": ("BartForConditionalGeneration", _BART | {"max_position_embeddings": 64, "forced_eos_token_id": None}),
     "marian": ("MarianMTModel", _BART | {"max_position_embeddings": 64, "forced_eos_token_id": 2}),
     "t5": (
@@ -58,6 +61,26 @@ PROMPTS = {"input_ids": IDS, "attention_mask": MASK}
 def slow(*values):
     """One case that only the full run has."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def watch(monkeypatch, name, module=steps):
+    """The arguments and keywords of each call of a compiled program."""
+    calls, program = [], getattr(module, name)
+
+    def record(*arguments, **keywords):
+        calls.append((arguments, keywords))
+        return program(*arguments, **keywords)
+
+    monkeypatch.setattr(module, name, record)
+    return calls
+
+
+def prefilled_tokens(calls):
+    """How many tokens the watched calls of `prefill` computed."""
+    return sum(
+        int(((ids >= 0) & (start + np.arange(ids.shape[1]) < lengths[:, None] - 1)).sum())
+        for (_, _, ids, start, lengths), _ in calls
+    )
 
 
 def build(kind):

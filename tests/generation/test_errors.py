@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jquant
+import jquant.generation
 from jquant.errors import InputError, LogitsError
 from tests import tiny
 from tests.generation import models
@@ -35,7 +36,18 @@ from tests.generation.models import IDS, PROMPTS, model, slow
         ({"do_sample": True, "temperature": float("nan")}, "temperature must be 0 or more"),
         ({"do_sample": True, "top_p": 1.5}, "top_p must be from 0 to 1"),
         ({"do_sample": True, "min_p": "0.1"}, "min_p must be from 0 to 1"),
-        ({"do_sample": True, "num_beams": 2}, "Beam search does not sample"),
+        ({"do_sample": True, "num_beams": 2, "num_return_sequences": 3}, "raise num_beams"),
+        ({"stop_strings": "a"}, "also pass `tokenizer`"),
+        ({"stop_strings": ["a", ""]}, "stop_strings must be a non-empty string"),
+        ({"stop_strings": [5]}, "stop_strings must be a non-empty string"),
+        ({"stop_strings": "a", "tokenizer": "gpt2"}, "must be the model's tokenizer, not a str"),
+        ({"prompt_cache": {}}, "must be a jquant.PromptCache"),
+        ({"prompt_lookup_num_tokens": 63}, "whole number from 0 to 62"),
+        ({"prompt_lookup_num_tokens": 3, "num_beams": 2}, "pass num_beams=1"),
+        ({"prompt_lookup_num_tokens": 3, "assistant_model": "small"}, "not both"),
+        ({"max_matching_ngram_size": 3}, "also pass prompt_lookup_num_tokens"),
+        ({"num_assistant_tokens": 3}, "also pass assistant_model"),
+        ({"assistant_model": "small"}, "assistant_model needs a loaded model"),
         ({"temperature": 0.5}, "also pass do_sample=True"),
         ({"length_penalty": 2}, "also pass num_beams"),
         ({"num_beams": 0}, "num_beams must be a whole number from 1"),
@@ -71,6 +83,7 @@ def test_bad_arguments(arguments, message):
         ({"decoder_input_ids": IDS + 100}, "decoder_input_ids holds"),
         ({"decoder_start_token_id": 131}, "outside the vocabulary"),
         ({"encoder_outputs": np.zeros((3, 13, 64))}, "result of this model's `encode`"),
+        ({"prompt_cache": jquant.generation.PromptCache()}, "Only decoder-only models"),
         ({"input_features": np.zeros((3, 8, 40))}, "A text model takes input_ids"),
     ],
 )
@@ -104,7 +117,7 @@ def test_what_a_checkpoint_asks_in_vain_gives_one_warning():
         "The checkpoint's generation settings typical_p, max_time are not applied."
     ]
     assert "typical_p" not in warned(configured, **PROMPTS, typical_p=1.0)[0]
-    assert "do_sample" in warned(models.with_defaults(model("learned"), do_sample=True, num_beams=3), **PROMPTS)[0]
+    assert "pass `tokenizer`" in warned(models.with_defaults(model("learned"), stop_strings=["a"]), **PROMPTS)[0]
 
 
 def test_settings_of_the_prefix_warn_only_if_nobody_built_it():

@@ -11,7 +11,7 @@ import jquant
 from jquant.generation import steps
 from tests import tiny
 from tests.generation import models
-from tests.generation.models import IDS, MASK, PROMPTS, assert_matches, model, plain, slow, twin
+from tests.generation.models import IDS, MASK, PROMPTS, assert_matches, model, plain, slow, twin, watch
 
 
 @contextlib.contextmanager
@@ -27,18 +27,6 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
-
-
-def watch(monkeypatch, name):
-    """The arguments and keywords of each call of a compiled program."""
-    calls, program = [], getattr(steps, name)
-
-    def record(*arguments, **keywords):
-        calls.append((arguments, keywords))
-        return program(*arguments, **keywords)
-
-    monkeypatch.setattr(steps, name, record)
-    return calls
 
 
 def test_prompts_of_1_to_500_tokens_compile_at_most_12_programs():

@@ -5,7 +5,7 @@ import scipy.stats
 import torch
 
 import jquant
-from tests.generation.models import PROMPTS, ROWS, inputs, model, plain, reference, slow, twin
+from tests.generation.models import PROMPTS, ROWS, assert_matches, inputs, model, plain, reference, slow, twin
 
 _DRAWS = 4000
 
@@ -81,3 +81,27 @@ def test_logprobs_come_before_temperature():
     tokens = np.asarray(result.sequences)
     logprobs = twin("learned")(torch.tensor(tokens)).logits[0].log_softmax(-1).numpy()
     np.testing.assert_allclose(result.logprobs[0], logprobs[np.arange(4, 10), tokens[0, 5:]], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("learned", {"top_k": 1}),
+        slow("bart", {"top_p": 0.01, "renormalize_logits": True}),
+        slow("rotary", {"min_p": 1.0}),
+    ],
+)
+def test_sampled_beams_without_a_choice_are_transformers(kind, options):
+    """Each beam keeps two tokens, and twice as many candidates as beams are drawn."""
+    beams = {"do_sample": True, "num_beams": 2, "num_return_sequences": 2, "temperature": 0.7, "max_new_tokens": 8}
+    assert_matches(model(kind), twin(kind), **inputs(kind), **beams, **options)
+
+
+@pytest.mark.slow
+def test_sampled_beams_follow_transformers_distribution():
+    options = {"do_sample": True, "num_beams": 2, "top_k": 12, "temperature": 1.5, "max_new_tokens": 2}
+    options |= {"input_ids": np.tile(ROWS[1], (1000, 1))}
+    torch.manual_seed(0)
+    both = [jquant.generate(model("learned"), **options, seed=0), reference(twin("learned"), **options)]
+    scores = [np.round(np.asarray(each.sequences_scores), 3) for each in both]
+    assert len(np.unique(scores[0])) > 10 and scipy.stats.ks_2samp(*scores).pvalue > 1e-2
