@@ -10,7 +10,7 @@ import typer
 
 Texts = Annotated[list[str] | None, typer.Argument(help="The texts, unless --file holds them.", show_default=False)]
 LinesFile = Annotated[Path | None, typer.Option(help="A file with a text on each line, or - for standard input.")]
-Encoding = Annotated[str, typer.Option(help="That of --file.")]
+Encoding = Annotated[str, typer.Option(help="That of the file.")]
 BatchSize = Annotated[int, typer.Option(help="The most items that run together.")]
 Truncate = Annotated[bool, typer.Option("--truncate", help="Cut texts that are too long for the model.")]
 
@@ -40,6 +40,15 @@ def read_text(path: Path, encoding: str) -> str:
     return unicodedata.normalize("NFC", read_verbatim(path, encoding)).strip()
 
 
+def read_lines(path: Path, encoding: str) -> list[str]:
+    """Each line as `read_text` would give it, up to the last that is not blank."""
+    from jquant.errors import InputError
+
+    if not (text := unicodedata.normalize("NFC", read_verbatim(path, encoding)).rstrip()):
+        raise InputError(f"{'Standard input' if str(path) == '-' else path} holds no text.")
+    return [line.strip() for line in text.split("\n")]
+
+
 def given_texts(arguments: list[str] | None, file: Path | None, encoding: str) -> list[str]:
     """The arguments, or else the lines of the file that are not blank."""
     from jquant.errors import InputError
@@ -48,6 +57,4 @@ def given_texts(arguments: list[str] | None, file: Path | None, encoding: str) -
         raise InputError("Give the texts either as arguments or with --file.")
     if file is None:
         return list(arguments or ())
-    if not (lines := [line.strip() for line in read_text(file, encoding).split("\n") if line.strip()]):
-        raise InputError(f"{file} holds no text.")
-    return lines
+    return [line for line in read_lines(file, encoding) if line]

@@ -12,6 +12,7 @@ import numpy as np
 
 from jquant import specs
 from jquant.errors import InputError
+from jquant.generation.contexts import Contexts
 from jquant.generation.stepping import language_decoder
 from jquant.models import Transformer
 from jquant.models.validation import ArrayLike, check_length, text_inputs
@@ -28,12 +29,14 @@ class Group:
     Attributes:
         source: the encoder's ids or features, if there is an encoder.
         shared: the decoder's prompt without its last token, whose state is needed.
+        extent: the length of one of the sequences, all of which rotate their keys alike.
         readers: for each run of tokens that the decoder reads after that, the continuations that it scores. The choices
             of a question often differ only in their last token, which is never read.
     """
 
     source: np.ndarray | None
     shared: Tokens
+    extent: int
     readers: dict[Tokens, list[int]] = dataclasses.field(default_factory=lambda: collections.defaultdict(list))
 
     @functools.cached_property
@@ -85,23 +88,16 @@ def grouped(model: Transformer, prompts: Iterable[Prompt], targets: Sequence[Tok
     checked = [_source_and_prefix(model, prompt, f"Prompt {index}") for index, prompt in enumerate(prompts)]
     if len(checked) not in (1, len(targets)):
         raise InputError(f"There are {len(checked)} prompts for {len(targets)} continuations; pass one each, or one.")
-    bodies = (branch.body for block in decoder.blocks for branch in block.branches)
-    positions = {body.position for body in bodies if isinstance(body, specs.SelfAttention)}
-    scalings = [position.long_context for position in positions if isinstance(position, specs.Rotary)]
-    groups: dict[Any, Group] = {}
+    contexts = Contexts.of(model.spec)
+    by_prompt: dict[Any, list[Group]] = collections.defaultdict(list)
     for index, (target, (source, prefix)) in enumerate(zip(targets, itertools.cycle(checked))):
-        if target:
-            length = len(prefix) + len(target) - 1
-            check_length(decoder, length, f"Continuation {index} with its prompt")
-            regimes = tuple(_regime(scaling, length) for scaling in scalings)
-            key = None if source is None else source.tobytes(), prefix[:-1], regimes
-            group = groups.setdefault(key, Group(source=source, shared=prefix[:-1]))
-            group.readers[prefix[-1], *target[:-1]].append(index)
-    return groups.values()
-
-
-def _regime(scaling: specs.LongFrequencies | specs.GrowingBase | None, length: int) -> int:
-    """The same for sequences of two lengths if they rotate their keys alike, so that they can share a prompt."""
-    if scaling is None or length <= scaling.context:
-        return 0
-    return length if isinstance(scaling, specs.GrowingBase) else 1
+        if not target:
+            continue
+        length = len(prefix) + len(target) - 1
+        check_length(decoder, length, f"Continuation {index} with its prompt")
+        groups = by_prompt[None if source is None else source.tobytes(), prefix[:-1]]
+        group = next((group for group in groups if contexts.share_keys(group.extent, length)), None)
+        if group is None:
+            groups.append(group := Group(source=source, shared=prefix[:-1], extent=length))
+        group.readers[prefix[-1], *target[:-1]].append(index)
+    return itertools.chain.from_iterable(by_prompt.values())

@@ -2,29 +2,34 @@
 
 import dataclasses
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jinja2
 import numpy as np
 
 from jquant.errors import InputError
-from jquant.generation import generate, stream
-from jquant.generation.buckets import source_length
+from jquant.generation import Generated, generate, generate_many, stream
+from jquant.generation.buckets import is_accelerator, source_length
+from jquant.generation.parsing import STRINGS
 from jquant.models.validation import check_length
 from jquant.pipelines.base import Pipeline, as_items, check_count, check_text
-from jquant.pipelines.batching import batches
+from jquant.pipelines.batching import power_of_two_within
 from jquant.pipelines.text import languages
 from jquant.pipelines.text.decoding import TextDecoder
 from jquant.pipelines.text.languages import Direction
+from jquant.pipelines.text.stopping import StopFilter
 
 # A text, or a conversation as messages with a role and content.
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
+# A prompt, or a mapping of "prompt" and of options for it alone.
+Item: TypeAlias = Prompt | Mapping[str, Any]
 
 _DEFAULT_NEW_TOKENS = 256
 # transformers wrote this default into many configs, where it is nobody's choice.
 _UNCHOSEN_LENGTH = 20
+# Every row of a batch has room for the longest prompt, so long prompts run in fewer rows.
+_SLOTS, _ACCELERATOR_SLOTS = 16384, 131072
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,64 +41,75 @@ class Piece:
     time: float
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Job:
+    """A prompt's tokens, its options for `generate`, and the tokens that its text leaves out."""
+
+    ids: list[int]
+    options: dict[str, Any]
+    hidden: Collection[int]
+
+    @property
+    def inputs(self) -> tuple[np.ndarray, np.ndarray]:
+        # Without a mask, any token that is also the padding token would be dropped.
+        return np.array([self.ids]), np.ones((1, len(self.ids)), bool)
+
+
 class TextGeneration(Pipeline):
-    def __call__(
-        self,
-        prompts: Prompt | Iterable[Prompt],
-        *,
-        chat: bool | None = None,
-        source_language: str | None = None,
-        target_language: str | None = None,
-        **options: Any,
-    ) -> str | list[str]:
-        """The new text for one prompt or each of a list.
+    def __call__(self, prompts: Item | Iterable[Item], **options: Any) -> str | list[str]:
+        """The new text for one prompt or each of a list. It ends before the first of any `stop_strings`.
 
         Args:
-            chat: whether a text is a user's message for the chat template; by default, if there is a template.
-            source_language: the model's code for the language to translate from.
-            target_language: its code for the language to translate into.
-            options: those of `jquant.generate`.
+            options: those of `jquant.generate`, and these:
+                chat: whether a text is a user's message for the chat template; by default, if there is a template.
+                source_language: the model's code for the language to translate from.
+                target_language: its code for the language to translate into.
         """
-        items, single = as_items(prompts, _is_prompt, "a text or a conversation")
-        direction = self._direction(source_language, target_language)
-        options = _merged(direction, options)
-        # Prompts share a batch only if each would get the same limits alone.
-        groups: dict[tuple[tuple[str, int], ...], dict[int, list[int]]] = defaultdict(dict)
-        for index, item in enumerate(items):
-            ids = self._tokenize(item, chat, direction)
-            groups[tuple(self._limits(len(ids), options).items())][index] = ids
-        texts = [""] * len(items)
-        with self.progress_bar(len(items), "texts") as bar:
-            for limits, group in groups.items():
-                indices, rows = list(group), list(group.values())
-                for row, tokens in self._generate(rows, options | dict(limits)):
-                    texts[indices[row]] = self._decoder(rows[row], direction).finish(tokens)
-                    bar.update()
-        return texts[0] if single else texts
+        items, single = as_items(prompts, _is_item, "a text or a conversation")
+        if not single:
+            return [piece.text for piece in self.results(items, **options)]
+        job = self._job(items[0], options)
+        return self._whole(job, generate(self.model, *job.inputs, **job.options)).text
 
-    def stream(
-        self,
-        prompt: Prompt,
-        *,
-        chat: bool | None = None,
-        source_language: str | None = None,
-        target_language: str | None = None,
-        **options: Any,
-    ) -> Iterator[Piece]:
+    def results(self, prompts: Iterable[Item], **options: Any) -> Iterator[Piece]:
+        """Each prompt's whole text as one piece, in order, as soon as it and those before it are done."""
+        is_one = _is_item(prompts) or isinstance(prompts, Mapping) or not isinstance(prompts, Iterable)
+        # From these, each prompt gets a seed of its own.
+        randomness, jobs = {name: options.pop(name, None) for name in ("seed", "key")}, []
+        for index, item in enumerate([prompts] if is_one else prompts):
+            try:
+                jobs.append(self._job(item, options))
+            except InputError as error:
+                raise InputError(f"Prompt {index}: {error}") from error
+        slots = _ACCELERATOR_SLOTS if is_accelerator(self.model.backend) else _SLOTS
+        rows = min(self.batch_size, power_of_two_within(slots // max((len(job.ids) for job in jobs), default=1)))
+        queue = ({"input_ids": job.ids, **job.options} for job in jobs)
+        return self._wholes(jobs, generate_many(self.model, queue, batch_size=rows, **randomness))
+
+    def stream(self, prompt: Item, **options: Any) -> Iterator[Piece]:
         """The text of `__call__` as it comes, never split inside a character. Beam search gives it all at the end."""
-        if not _is_prompt(prompt):
-            raise InputError(f"A prompt must be text or a conversation, not {prompt!r:.60}.")
-        direction = self._direction(source_language, target_language)
-        ids = self._tokenize(prompt, chat, direction)
-        options = _merged(direction, options)
-        options |= self._limits(len(ids), options)
-        # Without a mask, any token that is also the padding token would be dropped.
-        chunks = stream(self.model, np.array([ids]), np.ones((1, len(ids)), bool), **options)
-        return _pieces(chunks, self._decoder(ids, direction))
+        job = self._job(prompt, options)
+        return _pieces(stream(self.model, *job.inputs, **job.options), self._decoder(job), self._stops(job))
 
     def tokenize(self, prompt: Prompt, *, chat: bool | None = None) -> list[int]:
         """The ids that the model is given for a plain prompt."""
         return self._tokenize(prompt, chat, Direction())
+
+    def count_tokens(self, prompt: Prompt) -> int:
+        """The length of `tokenize(prompt)`, even if that is too long for the model."""
+        return len(self._encode(prompt, None, Direction()))
+
+    def _job(self, item: Any, options: Mapping[str, Any]) -> _Job:
+        if not _is_item(item):
+            raise InputError(f"A prompt must be text or a conversation, not {item!r:.60}.")
+        own = item if isinstance(item, Mapping) else {"prompt": item}
+        given = {name: value for each in (options, own) for name, value in each.items() if value is not None}
+        direction = self._direction(given.pop("source_language", None), given.pop("target_language", None))
+        ids = self._tokenize(given.pop("prompt"), given.pop("chat", None), direction)
+        given = {"tokenizer": self.tokenizer} | _merged(direction, given)
+        if not given.keys() & {"max_new_tokens", "max_length"}:
+            given["max_new_tokens"] = self._default_limit(len(ids), given)
+        return _Job(ids=ids, options=given, hidden=direction.hidden)
 
     def _direction(self, source: str | None, target: str | None) -> Direction:
         presets = self.config.get("task_specific_params") or {}
@@ -109,6 +125,12 @@ class TextGeneration(Pipeline):
         return Direction()
 
     def _tokenize(self, prompt: Prompt, chat: bool | None, direction: Direction) -> list[int]:
+        ids, stack = self._encode(prompt, chat, direction), self.model.spec.encoder or self.model.spec.decoder
+        assert stack is not None
+        check_length(stack, len(ids), f"The prompt {prompt!r:.40}")
+        return ids
+
+    def _encode(self, prompt: Prompt, chat: bool | None, direction: Direction) -> list[int]:
         if prompt == "":
             raise InputError("The prompt is empty; give it at least one word.")
         has_template = self.tokenizer.chat_template is not None
@@ -127,51 +149,43 @@ class TextGeneration(Pipeline):
             raise InputError("This model has no chat template.")
         if not ids:
             raise InputError(f"The prompt {prompt!r:.60} has no tokens; give it at least one word.")
-        stack = self.model.spec.encoder or self.model.spec.decoder
-        assert stack is not None
-        check_length(stack, len(ids), f"The prompt {prompt!r:.40}")
         return ids
 
     def _setting(self, name: str, options: Mapping[str, Any], default: Any = None) -> Any:
         return options.get(name, self.model.origin.generation_config.get(name, default))
 
-    def _limits(self, length: int, options: Mapping[str, Any]) -> dict[str, int]:
-        """How many tokens follow a prompt of this length, in options that do not depend on a batch's padding."""
-        spec, limits = self.model.spec, {}
+    def _default_limit(self, length: int, options: Mapping[str, Any]) -> int:
+        """How many tokens may follow a prompt of this length."""
+        spec, most = self.model.spec, _DEFAULT_NEW_TOKENS
         assert spec.decoder is not None
         used = length if spec.encoder is None else 1
-        fewest = self._setting("min_new_tokens", options)
-        if fewest is None and (min_length := self._setting("min_length", options)):
-            fewest = limits["min_new_tokens"] = max(min_length - used, 0)
-        if "max_new_tokens" in options:
-            return limits
-        if "max_length" in options:
-            if options["max_length"] <= used:
-                raise InputError(f"max_length is {options['max_length']}, and {used} are taken; pass max_new_tokens.")
-            return limits | {"max_new_tokens": options["max_length"] - used}
-        most = _DEFAULT_NEW_TOKENS
         if spec.encoder is not None:
             chosen = self._setting("max_length", options, 0)
             # A translation needs room in proportion to its source.
             most = chosen - used if chosen > _UNCHOSEN_LENGTH else max(most, 2 * source_length(length))
             most = self._setting("max_new_tokens", options, most)
-        most = max(most, fewest or 0)
-        room = most if spec.decoder.max_length is None else spec.decoder.max_length - used
-        return limits | {"max_new_tokens": max(1, min(most, room))}
+        most = max(most, self._setting("min_new_tokens", options, self._setting("min_length", options, 0) - used))
+        return most if spec.decoder.max_length is None else max(1, min(most, spec.decoder.max_length - used))
 
-    def _generate(self, prompts: list[list[int]], options: Mapping[str, Any]) -> Iterator[tuple[int, list[int]]]:
-        """Each prompt's index, and its new tokens up to and including the end token."""
-        ends = self._setting("eos_token_id", options, ())
-        rows = self.batch_size // max(self._setting("num_beams", options, 1), 1)
-        for batch in batches([len(ids) for ids in prompts], rows, self.model.backend):
-            sequences = generate(self.model, batch.pad(prompts), batch.mask(prompts), **options).sequences
-            new = np.asarray(sequences)[:, batch.width if self.model.encoder is None else 1 :]
-            for index, tokens in zip(batch.indices, new, strict=False):
-                stops = np.flatnonzero(np.isin(tokens, ends))
-                yield index, tokens[: stops[0] + 1 if stops.size else None].tolist()
+    def _wholes(self, jobs: list[_Job], results: Iterator[Generated]) -> Iterator[Piece]:
+        with self.progress_bar(len(jobs), "texts") as bar:
+            for job, result in zip(jobs, results, strict=True):
+                bar.update()
+                yield self._whole(job, result)
 
-    def _decoder(self, prompt: list[int], direction: Direction) -> TextDecoder:
-        return TextDecoder(self.tokenizer, prompt if self.model.encoder is None else (), direction.hidden)
+    def _whole(self, job: _Job, result: Generated) -> Piece:
+        tokens = np.asarray(result.sequences)[0, len(job.ids) if self.model.encoder is None else 1 :].tolist()
+        return Piece(self._stops(job).finish(self._decoder(job).finish(tokens)), tokens, time.perf_counter())
+
+    def _decoder(self, job: _Job) -> TextDecoder:
+        return TextDecoder(self.tokenizer, job.ids if self.model.encoder is None else (), job.hidden)
+
+    def _stops(self, job: _Job) -> StopFilter:
+        return StopFilter(STRINGS("stop_strings", self._setting("stop_strings", job.options, ())))
+
+
+def _is_item(value: Any) -> bool:
+    return _is_prompt(value.get("prompt") if isinstance(value, Mapping) else value)
 
 
 def _is_prompt(value: Any) -> bool:
@@ -180,25 +194,26 @@ def _is_prompt(value: Any) -> bool:
     return isinstance(value, str)
 
 
-def _merged(direction: Direction, options: Mapping[str, Any]) -> dict[str, Any]:
-    given = {name: value for name, value in options.items() if value is not None}
+def _merged(direction: Direction, given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("num_return_sequences", 1) != 1:
         raise InputError("A pipeline gives one text for each prompt; repeat the prompt, or use jquant.generate.")
     for name in given.keys() & {"num_beams", "max_length"}:
         check_count(name, given[name])
     for name in given.keys() & {"min_length", "min_new_tokens"}:
         check_count(name, given[name], least=0)
-    # Beam search does not sample, so asking for one overrides a checkpoint that prefers the other.
+    # Asking for sampling or for beams alone overrides a checkpoint that prefers the other.
     exclusive = (
         {"num_beams": 1} if given.get("do_sample") else {"do_sample": False} if given.get("num_beams", 1) > 1 else {}
     )
     return {**direction.options, **exclusive, **given, "num_return_sequences": 1}
 
 
-def _pieces(chunks: Iterable[np.ndarray], decoder: TextDecoder) -> Iterator[Piece]:
+def _pieces(chunks: Iterable[np.ndarray], decoder: TextDecoder, stops: StopFilter) -> Iterator[Piece]:
     now = time.perf_counter()
     for chunk in chunks:
         now, tokens = time.perf_counter(), chunk[0].tolist()
-        yield Piece(decoder.add(tokens), tokens, now)
-    if rest := decoder.finish():
+        yield Piece(stops.add(decoder.add(tokens)), tokens, now)
+        if stops.has_stopped:
+            return
+    if rest := stops.finish(decoder.finish()):
         yield Piece(rest, [], now)

@@ -1,0 +1,30 @@
+import itertools
+
+import pytest
+
+from jquant.pipelines.text.stopping import StopFilter
+
+
+@pytest.mark.parametrize(
+    ("text", "stops", "expected"),
+    [
+        ("one\n\ntwo", ["\n\n"], "one"),
+        ("aaab c", ["aab"], "a"),
+        ("xabcd", ["abcd", "bc"], "xa"),
+        ("xabcd", ["bc", "abc"], "x"),
+        ("日本語。終", ["。", "終"], "日本語"),
+        ("END", ["END"], ""),
+        ("the EN", ["END"], "the EN"),
+        ("ENEN ok", ["END"], "ENEN ok"),
+        ("abc", [], "abc"),
+    ],
+)
+def test_the_text_ends_before_the_first_stop_however_it_is_cut(text, stops, expected):
+    for first, second in itertools.combinations_with_replacement(range(len(text) + 1), 2):
+        cut = StopFilter(stops)
+        assert cut.add(text[:first]) + cut.add(text[first:second]) + cut.finish(text[second:]) == expected
+
+
+def test_only_what_may_begin_a_stop_is_held_back():
+    cut = StopFilter(["END"])
+    assert [cut.add(piece) for piece in ("a E", "N", "E", "x")] == ["a ", "", "EN", "Ex"]
