@@ -124,7 +124,7 @@ def _type_of(leaf: Any) -> Any:
 
 
 def _settings() -> tuple[Any, ...]:
-    return is_interpreted(), repr(jax.config.values)
+    return is_interpreted(), *jax.config.values.values()
 
 
 @functools.cache

@@ -5,13 +5,14 @@ import ctypes
 import functools
 import platform
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jquant import programs
 from jquant.errors import SchemeError
 from jquant.quantization.grids import code_dtype, snap
 from jquant.quantization.ranges import fit_ranges
@@ -21,7 +22,10 @@ from jquant_kernels import QArray
 
 # Two slab sizes serve every matrix, so a recipe compiles at most twice.
 _LARGE_SLAB, _SMALL_SLAB = 1 << 17, 1 << 15
+_ODD_GROUPS = 16
 _SLABS_IN_FLIGHT = 3
+# Pages that were given back must be faulted in again, which would take smaller matrices half as long as their rounding.
+_LARGE_MATRIX = 1 << 22
 # Below this, float16 keeps fewer than eight bits of the largest scale.
 _FLOAT16_SCALES = (2.0**-16, 65504.0)
 # As a share of the median: an input that was silent in the data may not be so later.
@@ -31,7 +35,7 @@ Bounds = tuple[np.float32, np.float32] | None
 
 
 class _Groups(NamedTuple):
-    """`values` is `[count, group_size]`. `importance` and `columns` hold one row's groups, and `rows` is `[N, 1]`."""
+    """`values` is `[count, group_size]`. `importance` and `columns` hold one row's groups, and `rows` is `[N]`."""
 
     values: np.ndarray
     importance: np.ndarray
@@ -73,7 +77,7 @@ def quantize_array(
     weights = np.pad(_relative(None if along_output else importance, width), (0, -width % size))
     columns = np.pad(rescaling.columns if rescaling.columns is not None else _ones(width), (0, -width % size), "edge")
     rows = rescaling.rows if rescaling.rows is not None else _ones(1)
-    groups = _Groups(*(array.reshape(-1, size) for array in (matrix, weights, columns)), rows[:, None])
+    groups = _Groups(*(array.reshape(-1, size) for array in (matrix, weights, columns)), rows)
     rounded = functools.partial(_round, groups, bounds, recipe)
     codes, scale, zero, largest = rounded(np.dtype(recipe.scale_dtype))
     if np.isnan(largest):
@@ -85,7 +89,7 @@ def quantize_array(
     parts = (codes.reshape(*leading, -1)[..., :width], *jax.tree.map(lambda a: a.reshape(*leading, -1), (scale, zero)))
     codes, scale, zero = jax.tree.map(np.matrix_transpose, parts) if along_output else parts
     table = None if recipe.table is None else np.asarray(recipe.table, np.float32)
-    if matrix.size > _LARGE_SLAB:
+    if matrix.size > _LARGE_MATRIX:
         _release_freed_memory()
     return QArray.from_codes(codes, scale, format, zero=zero, table=table)
 
@@ -117,8 +121,9 @@ def _round(
     outputs, largest, count = None, 0.0, len(groups.values)
     for start, (*results, slab_largest) in _round_slabs(groups, bounds, recipe, scale_dtype):
         outputs = outputs or jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), results)
-        for output, result in zip(jax.tree.leaves(outputs), jax.tree.leaves(results), strict=True):
-            output[start : start + len(result)] = np.asarray(result)[: count - start]
+        for output, result in zip(outputs, results, strict=True):
+            if output is not None:
+                output[start : start + result.shape[0]] = np.asarray(result)[: count - start]
         largest = np.maximum(largest, np.asarray(slab_largest))
     assert outputs is not None
     codes, scale, zero = outputs
@@ -128,40 +133,52 @@ def _round(
 def _round_slabs(
     matrix: _Groups, bounds: Bounds, recipe: Recipe, scale_dtype: np.dtype
 ) -> Iterator[tuple[int, tuple[jax.Array, ...]]]:
-    """Each slab's first group and results. The device works a few slabs ahead of the caller."""
-    groups, per_row = matrix.values, len(matrix.importance)
-    large, small = (max(1, count // groups.shape[1]) for count in (_LARGE_SLAB, _SMALL_SLAB))
-    # Every slab finds its own columns in these, wherever in a row it starts.
-    repeats = min(large, max(small, 2 * len(groups))) // per_row + 2
-    repeated = [np.tile(array, (repeats, 1)) for array in (matrix.importance, matrix.columns)]
+    """Each slab's first group and results, which may overlap. The device works a few slabs ahead of the caller."""
+    groups, (per_row, size) = matrix.values, matrix.importance.shape
+    weights = _LARGE_SLAB if groups.size > _LARGE_SLAB // 2 else _SMALL_SLAB
+    count = max(weights // size, per_row)
+    # Rows whose length is a power of two would all fall into one set of the processor's cache.
+    count += _ODD_GROUPS if count >= 8 * _ODD_GROUPS else 0
+    # Every slab starts a row, so that all find the same columns.
+    step, row_of = count // per_row * per_row, np.arange(count) // per_row
+    importance, columns = (
+        jax.device_put(np.tile(array.T, count // per_row + 1)[:, :count])
+        for array in (matrix.importance, matrix.columns)
+    )
     pending: collections.deque[tuple[int, tuple[jax.Array, ...]]] = collections.deque()
-    start = 0
-    while start < len(groups):
-        count = large if len(groups) > large // 2 else small
+    for start in range(0, len(groups), step):
         slab = groups[start : start + count]
         if len(slab) < count:
-            slab = np.concatenate([slab, np.zeros((count - len(slab), groups.shape[1]), groups.dtype)])
-        importance, columns = (array[start % per_row :][:count] for array in repeated)
-        rows = matrix.rows[np.arange(start, start + count) // per_row % len(matrix.rows)]
+            slab = np.concatenate([slab, np.zeros((count - len(slab), size), groups.dtype)])
+        rows = matrix.rows[(row_of + start // per_row) % len(matrix.rows)]
         pending.append((start, _round_groups(_Groups(slab, importance, columns, rows), bounds, recipe, scale_dtype)))
-        start += count
         if len(pending) > _SLABS_IN_FLIGHT:
             yield pending.popleft()
     yield from pending
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3), compiler_options={"xla_cpu_prefer_vector_width": 512})
+@functools.partial(programs.jit, static_argnums=(2, 3), compiler_options={"xla_cpu_prefer_vector_width": 512})
 def _round_groups(
     slab: _Groups, bounds: Bounds, recipe: Recipe, scale_dtype: np.dtype
 ) -> tuple[jax.Array, jax.Array, jax.Array | None, jax.Array]:
-    """Codes, scales and zeros for a slab with factors for each of its groups, and the largest scale before rounding."""
-    rows = slab.values.astype(jnp.float32) * slab.rows * slab.columns
+    """Codes, scales and zeros for a slab, and the largest scale before its rounding.
+
+    The slab's `importance` and `columns` are `[group_size, count]`, and its `rows` has a factor for each group.
+    """
     # With a group in each column, sums over a group are plain vector additions.
-    groups = lax.optimization_barrier(rows.T)
-    low, high = (groups.min(0), groups.max(0)) if bounds is None else (jnp.full(len(rows), end) for end in bounds)
-    exact, zero = fit_ranges(groups, jnp.transpose(slab.importance), low, high, recipe)
+    groups = lax.optimization_barrier(_transposed(slab.values.astype(jnp.float32)) * slab.rows * slab.columns)
+    count = groups.shape[1]
+    low, high = (groups.min(0), groups.max(0)) if bounds is None else (jnp.full(count, end) for end in bounds)
+    exact, zero = fit_ranges(groups, jnp.asarray(slab.importance), low, high, recipe)
     scale = exact.astype(scale_dtype)
     if zero is not None:
         zero = zero.astype(scale_dtype if recipe.format.zero == "shift" else code_dtype(recipe))
     codes, _ = snap(groups, scale, zero, recipe)
-    return codes.T, scale, zero, jnp.where(jnp.isfinite(groups).all(), jnp.abs(exact).max(), jnp.nan)
+    # Zero if all weights are finite, and otherwise NaN.
+    poison = (groups * 0).sum()
+    return _transposed(codes), scale, zero, jnp.abs(exact).max() + poison
+
+
+def _transposed(x: Any) -> jax.Array:
+    """Moves the data. XLA would only relabel the axes, and every later step would then read with a stride."""
+    return lax.optimization_barrier(lax.optimization_barrier(x).T.reshape(-1)).reshape(x.shape[::-1])

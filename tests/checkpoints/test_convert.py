@@ -23,8 +23,7 @@ IDS = tiny.token_ids(2, 6)
 
 
 @pytest.fixture
-def command(monkeypatch):
-    # The command would turn on the compilation cache for the whole process.
+def command():
     return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)))
 
 

@@ -30,6 +30,7 @@ from jquant.nn.weights import parts_of
 from jquant_kernels import Activations
 
 SHARD_BYTES = 256 << 20
+_FIRST_SHARD_BYTES = 48 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,29 +111,37 @@ def _tensors(layers: Iterable[ReadyLayer], quantized: dict[str, LayerEntry]) -> 
 
 def _write_shards(staging: Path, tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int) -> dict[str, str]:
     shards: dict[str, str] = {}
-    pending: dict[str, np.ndarray] = {}
-
-    def flush() -> None:
-        shard, digest = f"jquant-{len(shards) + 1:05}.safetensors", hashlib.sha256()
-        for name in sorted(pending):
-            digest.update(name.encode())
-            digest.update(pending[name].view(np.uint8).data)
-        shards[shard] = digest.hexdigest()
-        try:
-            safetensors.numpy.save_file(pending, staging / shard, {"digest": shards[shard]})
-        except safetensors.SafetensorError as error:
-            raise OSError(str(error)) from error
-        # The library makes files that only their owner can read.
-        shutil.copymode(staging / "config.json", staging / shard)
-        pending.clear()
-
-    size = 0
-    for name, array in tensors:
-        if pending and size + array.nbytes > shard_bytes:
-            flush()
-            size = 0
-        # The library writes an array's memory as it lies.
-        pending[name] = np.ascontiguousarray(array)
-        size += array.nbytes
-    flush()
+    for number, shard in enumerate(_grouped(tensors, shard_bytes), 1):
+        name = f"jquant-{number:05}.safetensors"
+        shards[name] = _write_shard(staging / name, shard)
+        shard.clear()
     return shards
+
+
+def _grouped(tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int) -> Iterator[dict[str, np.ndarray]]:
+    """A shard waits in memory, so the first are small and later ones grow with what has been written."""
+    shard: dict[str, np.ndarray] = {}
+    size = written = 0
+    for name, array in tensors:
+        if shard and size + array.nbytes > min(shard_bytes, max(_FIRST_SHARD_BYTES, written // 8)):
+            yield shard
+            shard, size, written = {}, 0, written + size
+        # The library writes an array's memory as it lies.
+        shard[name] = np.ascontiguousarray(array)
+        size += array.nbytes
+    yield shard
+
+
+def _write_shard(path: Path, tensors: dict[str, np.ndarray]) -> str:
+    """Gives its digest."""
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(tensors[name].view(np.uint8).data)
+    try:
+        safetensors.numpy.save_file(tensors, path, {"digest": digest.hexdigest()})
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from error
+    # The library makes files that only their owner can read.
+    shutil.copymode(path.with_name("config.json"), path)
+    return digest.hexdigest()
