@@ -20,11 +20,13 @@ from jquant.nn.dense import ExpertDense, Matrix
 from jquant.nn.layer import Layer, layers
 from jquant.nn.weights import HostWeight, from_parts, parts_of
 from jquant.nn.wiring import direct_producers
-from jquant.quantization import Recipe, Scheme, prepared, probe, quantize_array
+from jquant.quantization import Recipe, Scheme, prepared, quantize_array
+from jquant.quantization.calibration import Guide, guides
 from jquant_kernels import BackendName
 
 # Changes some rows of a layer before they are quantized.
 Adjustment: TypeAlias = Callable[[Linear], Linear]
+_UNGUIDED = Guide()
 
 
 def abstract_model(opened: Opened, dtype: np.dtype, backend: BackendName) -> Transformer:
@@ -63,8 +65,8 @@ def converted_layers(
         raise SchemeError("The scheme quantizes no layer of this model; check its rules, or load without it.")
     producers = direct_producers(opened.spec) if opened.keeps_rounded_inputs else {}
 
-    def read(path: str, recipe: Recipe | None = None, importance: np.ndarray | None = None) -> Linear:
-        return _convert_layer(targets[path], rules[path], opened, adjustments.get(path), recipe, importance)
+    def read(path: str, recipe: Recipe | None = None, guide: Guide = _UNGUIDED) -> Linear:
+        return _convert_layer(targets[path], rules[path], opened, adjustments.get(path), recipe, guide)
 
     def unquantized(path: str) -> tuple[HostWeight, np.ndarray | None]:
         linear = read(path)
@@ -72,7 +74,7 @@ def converted_layers(
 
     def ready(path: str) -> ReadyLayer:
         layer, recipe = targets[path], recipes.get(path)
-        linear = read(path, recipe, importances.get(path))
+        linear = read(path, recipe, advice.get(path, _UNGUIDED))
         vectors = (linear.bias, linear.floats if len(linear.shape) == 1 else None) if recipes else ()
         if not all(vector is None or np.isfinite(vector).all() for vector in vectors):
             raise SchemeError(f"{linear.name} or its bias holds NaN or infinite values, so it cannot be quantized.")
@@ -88,7 +90,7 @@ def converted_layers(
     sizes = {path: math.prod(layer.weight_shape) for path, layer in targets.items()}
     disable = None if progress is None else not progress
     with tqdm(None, "Loading", sum(sizes.values()), False, unit=" weights", unit_scale=True, disable=disable) as bar:
-        importances = probe(model, recipes, unquantized)
+        advice = {} if scheme is None else guides(model, scheme, recipes, unquantized)
         # The largest come first, while little else is in memory.
         paths = sorted(targets, key=lambda path: -sizes[path])
         # Quantizing keeps the cores busy, and must see this thread's JAX settings. Plain reading does neither.
@@ -115,7 +117,7 @@ def _convert_layer(
     opened: Opened,
     adjust: Adjustment | None,
     recipe: Recipe | None,
-    importance: np.ndarray | None,
+    guide: Guide,
 ) -> Linear:
     shape = layer.weight_shape
     is_split = isinstance(layer, ExpertDense) and opened.rules is not None
@@ -125,16 +127,17 @@ def _convert_layer(
     sections = layer.sections if isinstance(layer, Matrix) and isinstance(rule, Fused) else ()
     per_part = isinstance(rule, Fused) and len(sections) == len(rule.parts)
     by_part = recipe is not None and recipe.is_by_row
-    parts = []
+    parts: list[Linear] = []
     for index, part in enumerate(evaluate(rule, opened.source.for_inputs(shape[-1]))):
         rows = sections[index : index + 1] if per_part else part.shape[:1] if isinstance(rule, Fused) else shape[:1]
         part = _checked(part, (*rows, *shape[1:]), layer)
         part = part if adjust is None else adjust(part)
-        parts.append(_quantized(part, recipe, importance) if by_part else part)
+        own = guide.rescaling.part(sum(earlier.shape[0] for earlier in parts), part.shape[0])
+        parts.append(_rounded(part, recipe, dataclasses.replace(guide, rescaling=own)) if by_part else part)
     linear = _checked(concatenate(parts), shape, layer)
     if is_split:
         linear = split_experts(linear, layer.weight_shape[0])
-    return linear if by_part else _quantized(linear, recipe, importance)
+    return linear if by_part else _rounded(linear, recipe, guide)
 
 
 def _checked(linear: Linear, shape: tuple[int, ...], layer: Layer) -> Linear:
@@ -156,11 +159,17 @@ def _checked(linear: Linear, shape: tuple[int, ...], layer: Layer) -> Linear:
     return linear
 
 
-def _quantized(linear: Linear, recipe: Recipe | None, importance: np.ndarray | None) -> Linear:
-    if recipe is None:
-        return linear
-    weight = quantize_array(linear.floats, recipe, name=linear.name, importance=importance)
-    return dataclasses.replace(linear, weight=weight)
+def _rounded(linear: Linear, recipe: Recipe | None, guide: Guide) -> Linear:
+    """Rescaled, and quantized if there is a recipe."""
+    rescaling = guide.rescaling
+    weight: HostWeight
+    if recipe is not None:
+        weight = quantize_array(
+            linear.floats, recipe, name=linear.name, importance=guide.importance, rescaling=rescaling
+        )
+    else:
+        weight = linear.weight if rescaling.rows is None else rescaling.weight(linear.floats)
+    return dataclasses.replace(linear, weight=weight, bias=rescaling.bias(linear.bias))
 
 
 def _reading_rounded(linear: Linear, producer: Linear) -> Linear:

@@ -24,6 +24,16 @@ def norm_readers(spec: specs.ModelSpec) -> dict[str, tuple[str, ...]]:
     return readers
 
 
+def hidden_readers(spec: specs.ModelSpec) -> dict[str, tuple[str, ...]]:
+    """Likewise the first matrix of each feed-forward layer whose hidden features scale with its rows."""
+    return {
+        f"{block}.{branch.name}.up": (f"{block}.{branch.name}.down",)
+        for _, block, stage in _stages(spec)
+        for branch in stage.branches
+        if isinstance(body := branch.body, specs.FeedForward) and (body.gated or body.activation == "relu")
+    }
+
+
 def smoothing_factors(activations: np.ndarray, weights: np.ndarray, alpha: float = 0.5) -> np.ndarray:
     """What SmoothQuant divides a norm by and multiplies its readers' columns by, from each feature's largest values."""
     return np.maximum(activations**alpha / np.maximum(weights, _FLOOR) ** (1 - alpha), _FLOOR)

@@ -2,11 +2,11 @@
 
 from jquant.quantization import peers
 from jquant.quantization.apply import quantize, to
-from jquant.quantization.calibration import probe, read_calibration
+from jquant.quantization.calibration import read_calibration
 from jquant.quantization.install import prepared
 from jquant.quantization.recipes import Extremes, PowerOfTwo, Recipe, Search, Static
 from jquant.quantization.rounding import quantize_array
-from jquant.quantization.rules import AWQ, GPTQ, ByWidth, Scheme, SmoothQuant
+from jquant.quantization.rules import AWQ, GPTQ, ByWidth, Equalization, Scheme, SmoothQuant
 from jquant.quantization.schemes import SCHEMES, SchemeLike, resolve_scheme
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "GPTQ",
     "SCHEMES",
     "ByWidth",
+    "Equalization",
     "Extremes",
     "PowerOfTwo",
     "Recipe",
@@ -24,7 +25,6 @@ __all__ = [
     "Static",
     "peers",
     "prepared",
-    "probe",
     "quantize",
     "quantize_array",
     "read_calibration",

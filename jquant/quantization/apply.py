@@ -14,12 +14,12 @@ from jquant.models import Transformer
 from jquant.nn.dense import Matrix
 from jquant.nn.inspection import verify_kernels
 from jquant.nn.layer import Layer, layers, weight_bytes
-from jquant.quantization.calibration import calibrate, probe
+from jquant.quantization.calibration import calibrate, guides
 from jquant.quantization.foreign import Model, adopted
 from jquant.quantization.install import install
 from jquant.quantization.recipes import Recipe
 from jquant.quantization.rounding import quantize_array
-from jquant.quantization.rules import Sources
+from jquant.quantization.rules import Scheme, Sources
 from jquant.quantization.schemes import SchemeLike, resolve_scheme
 from jquant.sharding import MeshLike, place_modules, resolve_mesh
 
@@ -71,7 +71,7 @@ def quantize(
             raise SchemeError(f"{first} and {path} share their weight; give them one recipe.")
     recipes = {path: recipe for path, recipe in recipes.items() if path not in ties}
     if calibration is None:
-        _round(model, found, recipes)
+        _round(model, found, scheme, recipes)
     else:
         calibrate(model, scheme, recipes, calibration, progress=progress)
     _retie(found, ties)
@@ -114,12 +114,18 @@ def _verify(model: nnx.Module) -> None:
         verify_kernels(model, model.dtype)
 
 
-def _round(model: nnx.Module, found: dict[str, Layer], recipes: dict[str, Recipe]) -> None:
-    importance = probe(model, recipes, lambda path: found[path].export()) if isinstance(model, Transformer) else {}
-    for path, recipe in recipes.items():
-        layer = found[path]
-        weight = quantize_array(np.asarray(layer.export()[0]), recipe, name=path, importance=importance.get(path))
-        install(layer, recipe, weight, backend=layer.backend)
+def _round(model: nnx.Module, found: dict[str, Layer], scheme: Scheme, recipes: dict[str, Recipe]) -> None:
+    advice = guides(model, scheme, recipes, lambda path: found[path].export())
+    for path, layer in found.items():
+        rescaling, importance = advice[path].rescaling, advice[path].importance
+        if path not in recipes:
+            rescaling.apply(layer)
+            continue
+        weight, bias = layer.export()
+        rounded = quantize_array(
+            np.asarray(weight), recipes[path], name=path, importance=importance, rescaling=rescaling
+        )
+        install(layer, recipes[path], rounded, rescaling.bias(bias), backend=layer.backend)
 
 
 def _ties(found: dict[str, Layer]) -> dict[str, str]:

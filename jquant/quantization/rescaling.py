@@ -5,6 +5,8 @@ from typing import Self
 
 import numpy as np
 
+from jquant.nn.layer import Layer
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Rescaling:
@@ -31,5 +33,16 @@ class Rescaling:
     def bias(self, bias: np.ndarray | None) -> np.ndarray | None:
         return bias if bias is None or self.rows is None else np.multiply(bias, self.rows, dtype=np.float32)
 
+    def apply(self, layer: Layer) -> None:
+        """Changes a float layer in place."""
+        if self.rows is not None or self.columns is not None:
+            weight, bias = layer.export()
+            layer.assign(self.weight(np.asarray(weight)), self.bias(bias), backend=layer.backend)
+
 
 UNSCALED = Rescaling()
+
+
+def shrinking(factors: np.ndarray, outputs: int) -> np.ndarray:
+    """The `rows` of a layer whose readers have these `columns`. Of a gated projection, the second half is linear."""
+    return np.concatenate([np.ones(outputs - len(factors), np.float32), 1 / factors])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
@@ -48,6 +49,24 @@ class AWQ:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Equalization:
+    """Shrinks the features that are large on made-up tokens, and enlarges the weights that read them. Needs no data.
+
+    Attributes:
+        power: that of a feature's mean square, over the median's, by which it shrinks. 0.5 would level them all.
+    """
+
+    power: float = 0.2
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.power <= 0.5:
+            raise SchemeError(f"Equalization's power is {self.power}; use a value from 0 to 0.5.")
+
+
+Smoothing: TypeAlias = Equalization | SmoothQuant | AWQ
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class GPTQ:
     """Rounds the weights of the largest inputs first, and lets the rest make up for their error and earlier layers'.
 
@@ -58,8 +77,8 @@ class GPTQ:
     damping: float = 0.01
 
     def __post_init__(self) -> None:
-        if not self.damping > 0:
-            raise SchemeError(f"GPTQ's damping is {self.damping}; use a positive value.")
+        if not 0 < self.damping < math.inf:
+            raise SchemeError(f"GPTQ's damping is {self.damping}; use a positive, finite value.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,7 +90,7 @@ class Scheme:
         rules: pairs of a glob and a recipe. The first that matches a layer, or a module around it, overrides the
             role. A glob sees paths and, while loading, the checkpoint's module names. A head is also `lm_head`.
         norm_outputs: rounds the output of each LayerNorm that only quantized matrices read.
-        smoothing: rescales features before rounding; needs calibration data.
+        smoothing: rescales features before rounding. SmoothQuant and AWQ need calibration data.
         gptq: used if there is calibration data. Without it the data only weights the range search.
         needs_calibration: refuses to run without data.
     """
@@ -81,7 +100,7 @@ class Scheme:
     head: Choice = None
     rules: tuple[tuple[str, Choice], ...] = ()
     norm_outputs: Static | None = None
-    smoothing: SmoothQuant | AWQ | None = None
+    smoothing: Smoothing | None = None
     gptq: GPTQ | None = GPTQ()
     needs_calibration: bool = False
 
@@ -93,7 +112,7 @@ class Scheme:
         for name, choice in (("dense", self.dense), ("embedding", self.embedding), ("head", self.head), *rules):
             if not isinstance(choice, Choice):
                 raise SchemeError(f"The recipe for {name!r} is {choice!r}; use a jquant.Recipe or None.")
-        for name, kind in (("norm_outputs", Static), ("smoothing", SmoothQuant | AWQ), ("gptq", GPTQ)):
+        for name, kind in (("norm_outputs", Static), ("smoothing", Smoothing), ("gptq", GPTQ)):
             if not isinstance(getattr(self, name), kind | None):
                 raise SchemeError(f"A scheme's `{name}` cannot be {getattr(self, name)!r}; see jquant.Scheme.")
 
@@ -123,7 +142,7 @@ class Scheme:
         if self.needs_calibration:
             raise SchemeError(f"Without calibration this scheme ruins a model. {cure}; 'int2-rtn' rounds plainly.")
         choices = (self.dense, self.embedding, self.head, *(choice for _, choice in self.rules))
-        if self.smoothing or self.norm_outputs or any(map(_is_static, choices)):
+        if isinstance(self.smoothing, SmoothQuant | AWQ) or self.norm_outputs or any(map(_is_static, choices)):
             raise SchemeError(f"Smoothing and static activation scales are measured on data. {cure}.")
 
     def recipes(self, model: nnx.Module, sources: Sources | None = None) -> dict[str, Recipe]:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 from jquant.errors import SchemeError
 from jquant.quantization.peers import from_config
 from jquant.quantization.recipes import Extremes, PowerOfTwo, Recipe
-from jquant.quantization.rules import AWQ, ByWidth, Scheme, SmoothQuant
+from jquant.quantization.rules import AWQ, ByWidth, Equalization, Scheme, SmoothQuant
 from jquant_kernels import QFormat
 
 
@@ -41,6 +41,9 @@ _SMALL_HEAD = ByWidth(
     multiple=256, then=_HEAD6, otherwise=Recipe(format=QFormat(bits=8, group_size=64), activations="float")
 )
 
+# On a coarse grid, an enlarged weight costs the rest of its group more.
+_MILD = Equalization(power=0.15)
+
 
 def _eight_bits(dense: Recipe, **options: Any) -> Scheme:
     return Scheme(dense=dense, embedding=_INT8, head=_HEAD8, **options)
@@ -51,18 +54,18 @@ def _four_bits(dense: Recipe, **options: Any) -> Scheme:
 
 
 SCHEMES = {
-    "int8": _eight_bits(_INT8),
-    "int4": _four_bits(_INT4),
-    "int3": Scheme(dense=_INT3, embedding=_INT4, head=_HEAD6),
+    "int8": _eight_bits(_INT8, smoothing=Equalization()),
+    "int4": _four_bits(_INT4, smoothing=_MILD),
+    "int3": Scheme(dense=_INT3, embedding=_INT4, head=_HEAD6, smoothing=_MILD),
     "int2": Scheme(dense=_INT2, embedding=_INT4, head=_HEAD6, needs_calibration=True),
     "int2-rtn": Scheme(dense=_INT2, embedding=_INT4, head=_HEAD6, gptq=None),
     "int4-rtn": _four_bits(Recipe(format=QFormat(bits=4, group_size=32), ranges=Extremes(level=7.5)), gptq=None),
     "int4-awq": _four_bits(_INT4, smoothing=AWQ()),
-    "nf4": _four_bits(Recipe(format=QFormat(bits=4, kind="table", group_size=64), table=_NF4)),
-    "mxfp4": _four_bits(Recipe(format=_INT4.format, table=_TWICE_E2M1, ranges=PowerOfTwo())),
+    "nf4": _four_bits(Recipe(format=QFormat(bits=4, kind="table", group_size=64), table=_NF4), smoothing=_MILD),
+    "mxfp4": _four_bits(Recipe(format=_INT4.format, table=_TWICE_E2M1, ranges=PowerOfTwo()), smoothing=_MILD),
     "fp8": _eight_bits(_FP8),
     "fp8-e5m2": _eight_bits(dataclasses.replace(_FP8, format=QFormat(bits=8, kind="float8_e5m2"))),
-    "w8a8": _eight_bits(_W8A8),
+    "w8a8": _eight_bits(_W8A8, smoothing=Equalization(power=0.25)),
     "w8a8-fp8": _eight_bits(dataclasses.replace(_FP8, activations="fp8")),
     "w8a8-smooth": _eight_bits(_W8A8, smoothing=SmoothQuant()),
 }

@@ -11,7 +11,8 @@ import jquant
 from jquant.errors import InputError, SchemeError
 from jquant.nn.layer import layers
 from jquant.nn.weights import parts_of
-from jquant.quantization import AWQ, SCHEMES, Extremes, Scheme, SmoothQuant, peers, probe
+from jquant.quantization import AWQ, SCHEMES, Extremes, Scheme, SmoothQuant, peers
+from jquant.quantization.calibration.probing import probe
 from jquant_kernels.samples import relative_error
 from tests import tiny
 from tests.families.cases import FAMILIES
@@ -94,10 +95,9 @@ def test_data_or_weights_that_are_not_finite_are_named():
 def test_made_up_tokens_find_the_large_inputs():
     model = with_outliers()
     own = dict(layers(model))
-    importance = probe(model, BODY.recipes(model), lambda path: own[path].export())
+    importance = probe(model, lambda path: own[path].export(), 128)
     for path in ("decoder.blocks.0.attention.qkv", "decoder.blocks.0.feed_forward.up", "head.output"):
         assert set(np.argsort(importance[path])[-2:]) == {3, 35}
-    assert probe(model, SCHEMES["int8"].recipes(model), None) == {}
     assert error(model, BODY) < 0.7 * error(model, PLAIN)
 
 

@@ -1,5 +1,6 @@
 """Walks through a model with two copies of the data: one in the float model, and one in what is quantized so far."""
 
+import collections
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,13 +22,14 @@ from jquant.nn.weights import Composite, Part
 from jquant.nn.wiring import norm_readers
 from jquant.quantization.calibration.batches import flows
 from jquant.quantization.calibration.gptq import gptq
+from jquant.quantization.calibration.guiding import guides
 from jquant.quantization.calibration.moments import Moments, Stream, Wanted, advance, call_order, gather
 from jquant.quantization.calibration.smoothing import scalable_outputs, smooth
 from jquant.quantization.calibration.steps import Step, steps
 from jquant.quantization.install import install, prepared
 from jquant.quantization.recipes import Recipe, Static
 from jquant.quantization.rounding import quantize_array
-from jquant.quantization.rules import AWQ, Scheme
+from jquant.quantization.rules import AWQ, Equalization, Scheme
 
 # A tied table is also looked up, and there every error counts in full.
 _TABLE_DAMPING = 0.1
@@ -39,16 +41,17 @@ def calibrate(
     """Quantizes the layers of `model` in place, each after all that run before it."""
     batches = flows(model, data)
     walk = _Walk(model, scheme, recipes)
-    exact_steps = list(steps(nnx.clone(model)))
+    # Each is dropped after its turn, since smoothing leaves float32 copies in it.
+    exact_steps = collections.deque(steps(nnx.clone(model)))
     # Tables come first in every model. One that is also the head is rounded again when its inputs are known.
     for path in recipes:
         if isinstance(walk.layers[path], Embed):
             walk.round_plainly(path)
     exact_batches = batches
-    pairs = zip(steps(model), exact_steps, strict=True)
     disable = None if progress is None else not progress
-    for step, exact_step in tqdm(pairs, "Calibrating", len(exact_steps), leave=False, unit="stage", disable=disable):
-        stream, exact = Stream(step.module, batches), Stream(exact_step.module, exact_batches)
+    for step in tqdm(steps(model), "Calibrating", len(exact_steps), leave=False, unit="stage", disable=disable):
+        stream, exact = Stream(step.module, batches), Stream(exact_steps.popleft().module, exact_batches)
+        walk.equalize(step, stream, exact)
         walk.smooth(step, stream, exact)
         for path in call_order(step.run, stream):
             if step.prefix + path in recipes:
@@ -64,8 +67,12 @@ class _Walk:
     def __init__(self, model: nnx.Module, scheme: Scheme, recipes: Mapping[str, Recipe]) -> None:
         self.scheme, self.recipes, self.layers = scheme, recipes, dict(layers(model))
         spec = model.spec if isinstance(model, Transformer) else None
-        self.scalable = scalable_outputs(spec, scheme.smoothing) if spec and scheme.smoothing else {}
-        if scheme.smoothing and not self.scalable:
+        self.method = None if isinstance(scheme.smoothing, Equalization) else scheme.smoothing
+        self.guides = {}
+        if isinstance(scheme.smoothing, Equalization):
+            self.guides = guides(model, scheme, recipes, lambda path: self.layers[path].export())
+        self.scalable = scalable_outputs(spec, self.method) if spec and self.method else {}
+        if self.method and not self.scalable:
             raise SchemeError(
                 "Smoothing needs pre-norm blocks in a model from `jquant.load`; use a scheme without it, such as "
                 "'w8a8' or 'int4'."
@@ -81,8 +88,13 @@ class _Walk:
         layer, recipe = self.layers[path], self.recipes[path]
         install(layer, recipe, quantize_array(np.asarray(layer.export()[0]), recipe, name=path), backend=layer.backend)
 
+    def equalize(self, step: Step, *streams: Stream) -> None:
+        for path, layer in (pair for stream in streams for pair in layers(stream.module)):
+            if guide := self.guides.get(step.prefix + path):
+                guide.rescaling.apply(layer)
+
     def smooth(self, step: Step, stream: Stream, exact: Stream) -> None:
-        method, exact_layers = self.scheme.smoothing, dict(layers(exact.module))
+        method, exact_layers = self.method, dict(layers(exact.module))
         for producer in (step.prefix + path for path in exact_layers):
             readers = self.scalable.get(producer, ())
             if method is None or not any(reader in self.recipes for reader in readers):
@@ -103,6 +115,7 @@ class _Walk:
             gram=method is not None,
             residual_drift=path == _residual_writer(step.module),
             output_peak=recipe.outputs is not None,
+            stresses_first=path in _causal_projections(step.module),
         )
         moments = _checked(gather(step.run, path, wanted, stream, None if is_table or not method else exact), name)
         weight = np.asarray(dict(layers(exact.module))[path].export()[0])
@@ -118,6 +131,11 @@ class _Walk:
         inputs = _static(recipe.inputs, peak, layer)
         outputs = None if moments.output_peak is None else _static(recipe.outputs, _by_section(moments, layer), layer)
         layer.assign(prepared(layer, recipe, rounded, inputs, outputs), backend=layer.backend)
+
+
+def _causal_projections(module: nnx.Module) -> list[str]:
+    branches = module.spec.branches if isinstance(module, Block) else ()
+    return [f"{each.name}.qkv" for each in branches if isinstance(each.body, specs.SelfAttention) and each.body.causal]
 
 
 def _residual_writer(module: nnx.Module) -> str | None:

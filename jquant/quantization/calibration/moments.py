@@ -43,11 +43,17 @@ class Moments:
 
 
 class Wanted(NamedTuple):
-    """Which of the optional moments to compute."""
+    """Which of the optional moments to compute.
+
+    Attributes:
+        stresses_first: whether, in `gram` and `drift`, a sequence's first token counts half as much as all its tokens.
+            Most heads park their attention on that token, so an error in its key or value reaches every later one.
+    """
 
     gram: bool = False
     residual_drift: bool = False
     output_peak: bool = False
+    stresses_first: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,12 +120,21 @@ def _moments(
         chosen = (seen.experts == jnp.arange(layer.weight_shape[0])[:, None]) & is_real
         found |= {"gram": lax.map(lambda mine: product(x.T * mine, x), chosen), "count": chosen.sum(1)}
     elif wanted.gram:
+        stress = _first_token_stress(flow) if wanted.stresses_first else 1
+        x *= stress
         found["gram"] = product(x.T, x)
         if exact is not None:
-            found["drift"] = _by_halves(observe(run, exact_parts, exact)[1][path].rows - x, x, halves)
+            found["drift"] = _by_halves(observe(run, exact_parts, exact)[1][path].rows * stress - x, x, halves)
         if exact is not None and wanted.residual_drift:
             found["residual_drift"] = _by_halves(_residual_errors(flow, exact), x, halves)
     return Moments(**found)
+
+
+def _first_token_stress(flow: Flow) -> jax.Array:
+    """`[M, 1]`: the square root of each row's weight."""
+    assert flow.hidden is not None
+    is_first = jnp.arange(flow.hidden.shape[1]) == 0
+    return jnp.sqrt(jnp.maximum(is_first * flow.context["lengths"][:, None] / 2, 1)).reshape(-1, 1)
 
 
 def _by_halves(errors: jax.Array, x: jax.Array, halves: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """Finds which inputs of each matrix are large, without data: trained models have the same outliers on any tokens."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,33 +10,29 @@ import numpy as np
 from flax import nnx
 
 import jquant_kernels
-from jquant import specs
+from jquant import programs, specs
 from jquant.models import Transformer
 from jquant.nn.dense import Dense
 from jquant.nn.layer import Layer, layers
 from jquant.nn.weights import Composite, HostWeight, Part
 from jquant.quantization.calibration.batches import flows
 from jquant.quantization.calibration.steps import Flow, Run, observe, steps
-from jquant.quantization.recipes import Recipe
-
-_TOKENS = 128
 
 Read = Callable[[str], tuple[HostWeight, np.ndarray | None]]
 
 
-def probe(model: Transformer, recipes: Mapping[str, Recipe], read: Read) -> dict[str, np.ndarray]:
-    """The mean square of each matrix's inputs on made-up tokens, if any search below 8 bits can use it.
+def probe(model: Transformer, read: Read, tokens: int) -> dict[str, np.ndarray]:
+    """The mean square of each matrix's inputs on this many made-up tokens; nothing for a speech model.
 
     The weights of `model` are not used. `read` gives a layer's weight and bias, and one stage's are held at a time. The
     arithmetic is always the same, so the weights do not depend on the backend or the dtype that they are for.
     """
     spec = model.spec
     stacks = [stack for stack in (spec.encoder, spec.decoder) if stack is not None]
-    is_needed = any(recipe.is_searched and recipe.format.bits < 8 for recipe in recipes.values())
-    if not is_needed or not all(isinstance(stack.frontend, specs.Tokens) for stack in stacks):
+    if not all(isinstance(stack.frontend, specs.Tokens) for stack in stacks):
         return {}
     twin = Transformer(spec, dtype=jnp.float32, backend=jquant_kernels.resolve_backend("auto"))
-    (flow,) = flows(twin, _made_up_tokens(spec, stacks, model.origin.generation_config.get("bos_token_id")))
+    (flow,) = flows(twin, _made_up_tokens(spec, stacks, tokens, model.origin.generation_config.get("bos_token_id")))
     importance: dict[str, np.ndarray] = {}
     for step in steps(twin):
         empty = [(path, layer) for path, layer in layers(step.module) if layer.backend == "auto"]
@@ -50,11 +46,11 @@ def probe(model: Transformer, recipes: Mapping[str, Recipe], read: Read) -> dict
     return {path: square for path, square in importance.items() if np.isfinite(square).all()}
 
 
-def _made_up_tokens(spec: specs.ModelSpec, stacks: list[specs.StackSpec], start: object) -> np.ndarray:
+def _made_up_tokens(spec: specs.ModelSpec, stacks: list[specs.StackSpec], most: int, start: object) -> np.ndarray:
     """Ids by Zipf's law, since most vocabularies list their frequent tokens first."""
     own = (stack.frontend.vocabulary for stack in stacks if isinstance(stack.frontend, specs.Tokens))
     size = min(table.size for table in (spec.vocabulary, *own) if table is not None)
-    count = min(_TOKENS, *(stack.max_length or _TOKENS for stack in stacks))
+    count = min(most, *(stack.max_length or most for stack in stacks))
     # The golden ratio spreads the draws evenly, and gives the same ones with any NumPy.
     draws = np.arange(1, count + 1) * (5**0.5 - 1) / 2 % 1
     first = max(1, size // 2000)
@@ -72,7 +68,7 @@ def _fill(layer: Layer, weight: HostWeight, bias: np.ndarray | None) -> None:
     layer.assign(weight, bias)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(programs.jit, static_argnums=0)
 def _mean_squares(run: Run, parts: Any, flow: Flow) -> tuple[Flow, dict[str, jax.Array]]:
     flow, seen = observe(run, parts, flow)
     # So few tokens say too little about any one expert.

@@ -9,9 +9,10 @@ import numpy as np
 import jquant_kernels
 from jquant import specs
 from jquant.nn.layer import Layer
-from jquant.nn.wiring import norm_readers, smoothing_factors
+from jquant.nn.wiring import hidden_readers, norm_readers, smoothing_factors
 from jquant.quantization.calibration.moments import Moments, product
 from jquant.quantization.recipes import Recipe
+from jquant.quantization.rescaling import Rescaling, shrinking
 from jquant.quantization.rounding import quantize_array
 from jquant.quantization.rules import AWQ, SmoothQuant
 
@@ -23,14 +24,7 @@ _dequantize = jax.jit(jquant_kernels.dequantize)
 
 def scalable_outputs(spec: specs.ModelSpec, method: SmoothQuant | AWQ) -> dict[str, tuple[str, ...]]:
     """Each layer whose output can be rescaled without changing the model, with the matrices that read it."""
-    found = norm_readers(spec)
-    for name, stack in (("encoder", spec.encoder), ("decoder", spec.decoder)) if isinstance(method, AWQ) else ():
-        for index, block in enumerate(stack.blocks if stack else ()):
-            for branch in block.branches:
-                body, path = branch.body, f"{name}.blocks.{index}.{branch.name}"
-                if isinstance(body, specs.FeedForward) and (body.gated or body.activation == "relu"):
-                    found[f"{path}.up"] = (f"{path}.down",)
-    return found
+    return norm_readers(spec) | (hidden_readers(spec) if isinstance(method, AWQ) else {})
 
 
 def smooth(
@@ -40,8 +34,7 @@ def smooth(
     moments: Moments,
 ) -> None:
     """Rescales float layers in place. `moments` are those of the producer's output."""
-    weights = [np.asarray(layer.export()[0], np.float32) for layer, _ in readers]
-    rows = [weight.reshape(-1, weight.shape[-1]) for weight in weights]
+    rows = [np.asarray(layer.export()[0], np.float32).reshape(-1, layer.weight_shape[-1]) for layer, _ in readers]
     if isinstance(method, SmoothQuant):
         peak, largest = np.asarray(moments.peak), np.max([np.abs(each).max(0) for each in rows], axis=0)
         # A feature that was silent, or that nothing reads, tells nothing about its range.
@@ -50,13 +43,9 @@ def smooth(
         factors = _awq_factors(
             [(each, recipe) for each, (_, recipe) in zip(rows, readers, strict=True) if recipe], moments
         )
-    for weight, (layer, _) in zip(weights, readers, strict=True):
-        layer.assign(weight * factors, backend=layer.backend)
-    scale, bias = producer.export()
-    # Of a gated projection, only the second half is linear.
-    divisors = np.concatenate([np.ones(scale.shape[0] - len(factors), np.float32), factors])
-    scaled = (np.asarray(scale, np.float32).T / divisors).T
-    producer.assign(scaled, None if bias is None else bias / divisors, backend=producer.backend)
+    for layer, _ in readers:
+        Rescaling(columns=factors).apply(layer)
+    Rescaling(rows=shrinking(factors, producer.weight_shape[0])).apply(producer)
 
 
 def _awq_factors(matrices: Sequence[tuple[np.ndarray, Recipe]], moments: Moments) -> np.ndarray:
