@@ -12,7 +12,7 @@ import numpy as np
 
 import jquant
 import jquant_kernels as kernels
-from benchmarks.accelerator.weights import DTYPE, ROTATED_BYTES, Llama, abstract_weight, random_matrix, random_model
+from benchmarks.accelerator.weights import DTYPE, ROTATED_BYTES, Llama, random_matrix, random_model
 from benchmarks.accelerator.workers import Result, Turn
 from jquant.quantization import Recipe, Scheme
 from jquant_kernels import Activations, AttentionOptions, BackendName, KeyValues, QFormat, timing, tuning
@@ -21,7 +21,7 @@ from jquant_kernels.dispatch.backends import get_backend
 from jquant_kernels.dispatch.calls import Call
 from jquant_kernels.dispatch.selection import calls_of
 from jquant_kernels.dispatch.selfcheck import Trial
-from jquant_kernels.samples import random_values, repeated
+from jquant_kernels.samples import abstract_weight, random_values, repeated
 
 # Makes a call in the worker, which alone knows its device.
 MakeCall: TypeAlias = Callable[[], Call]
@@ -36,7 +36,9 @@ def matmul_call(
         # Ragged shapes are the ones that are checked, so they get the bias too.
         return kernels.matmul(x, weight, jnp.zeros(shape[0]) if shape[0] % 128 else None, activations=activations)
 
-    return calls_of(layer, jax.ShapeDtypeStruct((rows, shape[-1]), dtype), abstract_weight(shape, format, _own()))[0]
+    return calls_of(
+        layer, jax.ShapeDtypeStruct((rows, shape[-1]), dtype), abstract_weight(shape, format, kernels.pack)
+    )[0]
 
 
 def head_call(model: Llama, scheme: Scheme) -> Call:
@@ -45,7 +47,7 @@ def head_call(model: Llama, scheme: Scheme) -> Call:
 
 
 def lookup_call(shape: tuple[int, ...], format: QFormat, rows: int) -> Call:
-    table = abstract_weight(shape, format, _own())
+    table = abstract_weight(shape, format, kernels.pack)
     return calls_of(lambda table: kernels.lookup(table, jnp.zeros(rows, jnp.int32), DTYPE), table)[0]
 
 

@@ -15,8 +15,8 @@ from jquant.models import Transformer
 from jquant.nn.dense import Matrix
 from jquant.nn.layer import QParam, layers
 from jquant.quantization import Recipe, Scheme
-from jquant_kernels import BackendName, QArray, QFormat
-from jquant_kernels.samples import OUTPUT_PERIOD, random_block, random_values, repeated
+from jquant_kernels import BackendName, QArray
+from jquant_kernels.samples import OUTPUT_PERIOD, abstract_weight, random_block, random_values, repeated
 
 DTYPE = jnp.dtype(jnp.bfloat16)
 # Enough blocks to a turn of the timing loop that its own few launches do not count.
@@ -64,27 +64,13 @@ class Llama:
         )
 
 
-@functools.cache
-def abstract_weight(
-    shape: tuple[int, ...], format: QFormat, backend: BackendName, scale_dtype: str = "float16"
-) -> QArray:
-    """The shapes of a packed weight."""
-
-    def build() -> QArray:
-        scale = jnp.ones((), scale_dtype)
-        zero = None if format.zero is None else jnp.zeros((), jnp.uint8 if format.zero == "point" else scale_dtype)
-        table = jnp.zeros(16) if format.kind == "table" else None
-        weight = QArray.from_codes(jnp.zeros(shape, jnp.uint8), scale, format, zero=zero, table=table)
-        return jquant_kernels.pack(weight, backend)
-
-    return jax.eval_shape(build)
-
-
 def random_matrix(shape: tuple[int, ...], recipe: Recipe | None, backend: BackendName) -> Any:
     """A packed `[N, K]` matrix; without a recipe, bfloat16 `[K, N]` as `Dense` holds it."""
     if recipe is None:
         return _random_floats(shape[::-1], shape[-1] ** -0.5)
-    like = abstract_weight(shape, recipe.format, backend, recipe.scale_dtype)
+    like = abstract_weight(
+        shape, recipe.format, functools.partial(jquant_kernels.pack, backend=backend), recipe.scale_dtype
+    )
     return repeated(_packed_block(shape, recipe, backend), like)
 
 
@@ -108,7 +94,7 @@ def random_model(spec: specs.ModelSpec, scheme: Scheme, backend: BackendName) ->
 @functools.cache
 def _packed_block(shape: tuple[int, ...], recipe: Recipe, backend: BackendName) -> QArray:
     table = None if recipe.table is None else np.array(recipe.table, np.float32)
-    block = random_block(abstract_weight(shape, recipe.format, "reference", recipe.scale_dtype), whole_table=True)
+    block = random_block(abstract_weight(shape, recipe.format, None, recipe.scale_dtype), whole_table=True)
     if table is not None:
         # Kernels are faster with some tables than with others, so it must be the recipe's own.
         block = dataclasses.replace(block, table=table, scale=block.scale * np.float16(127 / np.abs(table).max()))

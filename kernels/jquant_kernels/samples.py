@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jquant_kernels.bits import packed_width
 from jquant_kernels.qarray import TABLE_SIZE, QArray, QFormat
 
 # One of each sort that every backend has kernels for.
@@ -90,6 +92,23 @@ def random_values(shape: tuple[int, ...], dtype: DTypeLike, *, seed: int = 0) ->
 
 def abstract(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
+
+
+@functools.cache
+def abstract_weight(
+    shape: tuple[int, ...],
+    format: QFormat,
+    pack: Callable[[QArray], QArray] | None = None,
+    scale_dtype: DTypeLike = np.float16,
+) -> QArray:
+    """The shapes of a weight after `pack`, or of a portable one."""
+    small = random_weight((1, 1), format, scale_dtype=scale_dtype)
+    scale, zero = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(format.scale_shape(shape), leaf.dtype), (small.scale, small.zero)
+    )
+    codes = jax.ShapeDtypeStruct((*shape[:-1], packed_width(shape[-1], format.bits)), small.codes.dtype)
+    portable = abstract(dataclasses.replace(small, codes=codes, scale=scale, zero=zero, shape=shape))
+    return portable if pack is None else jax.eval_shape(pack, portable)
 
 
 def repeated(blocks: Any, like: Any) -> Any:

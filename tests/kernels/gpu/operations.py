@@ -1,14 +1,11 @@
 """The backend's candidates for operands that exist only as shapes, for lowering and compiling."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jquant_kernels import AttentionOptions, KeyValues, QFormat
-from jquant_kernels.bits import packed_width
-from jquant_kernels.samples import random_weight
+from jquant_kernels.samples import abstract_weight
 
 Shape = jax.ShapeDtypeStruct
 
@@ -22,27 +19,20 @@ WHOLE_TABLE = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38,
 LLAMA = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 
 
-def packed_shape(backend, shape, format, scale_dtype=np.float16):
-    small = random_weight((1, 1), format, scale_dtype=scale_dtype)
-    scale, zero = jax.tree.map(lambda leaf: Shape(format.scale_shape(shape), leaf.dtype), (small.scale, small.zero))
-    codes = Shape((*shape[:-1], packed_width(shape[-1], format.bits)), np.uint8)
-    return jax.eval_shape(backend.pack, dataclasses.replace(small, codes=codes, scale=scale, zero=zero, shape=shape))
-
-
 def matmul(backend, rows, shape, format, dtype=jnp.bfloat16, *, rounded=None, bias=False, scale_dtype=np.float16):
     """Like the others here, gives the candidates and their operands."""
-    weight, x = packed_shape(backend, shape, format, scale_dtype), Shape((rows, shape[1]), rounded or dtype)
+    weight, x = abstract_weight(shape, format, backend.pack, scale_dtype), Shape((rows, shape[1]), rounded or dtype)
     operands = (x, weight, rounded and Shape((rows, 1), jnp.float32), Shape(shape[:1], dtype) if bias else None)
     return backend.matmul(x, weight, jnp.dtype(dtype), False), operands
 
 
 def tiled_matmul(backend, tile_rows, shape, format):
-    weight, x = packed_shape(backend, shape, format), Shape((4, tile_rows, shape[2]), jnp.bfloat16)
+    weight, x = abstract_weight(shape, format, backend.pack), Shape((4, tile_rows, shape[2]), jnp.bfloat16)
     return backend.tiled_matmul(x, weight, False), (x, weight, Shape((4,), jnp.int32))
 
 
 def lookup(backend, shape, format, dtype=jnp.bfloat16):
-    operands = packed_shape(backend, shape, format), Shape((5,), jnp.int32)
+    operands = abstract_weight(shape, format, backend.pack), Shape((5,), jnp.int32)
     return backend.lookup(*operands, jnp.dtype(dtype)), operands
 
 

@@ -5,9 +5,9 @@ import pytest
 from jquant_kernels import QFormat
 from jquant_kernels.backend import Declined
 from jquant_kernels.gpu import GpuBackend, tables
-from jquant_kernels.samples import random_weight
+from jquant_kernels.samples import abstract_weight, random_weight
 from tests.kernels import checks
-from tests.kernels.gpu.operations import INT4, INT8, TABLE, WHOLE_TABLE, packed_shape
+from tests.kernels.gpu.operations import INT4, INT8, TABLE, WHOLE_TABLE
 
 BACKEND = GpuBackend()
 
@@ -26,7 +26,7 @@ def test_unpack_undoes_pack_for_experts(format, scale_dtype):
 @pytest.mark.parametrize("shape", [(4096, 4096), (4544, 4544), (50257, 768)], ids=str)
 def test_padding_is_small(shape, format):
     portable = shape[0] * shape[1] * (format.bits / 8 + 2 / format.group_size)
-    assert portable <= packed_shape(BACKEND, shape, format).nbytes < 1.025 * portable
+    assert portable <= abstract_weight(shape, format, BACKEND.pack).nbytes < 1.025 * portable
 
 
 def test_only_tables_of_whole_bytes_are_marked_whole():

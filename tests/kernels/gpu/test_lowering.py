@@ -13,6 +13,7 @@ import jquant_kernels
 from jquant_kernels.backend import Declined
 from jquant_kernels.gpu import CHIPS, Chip, GpuBackend
 from jquant_kernels.gpu.target import chip_of
+from jquant_kernels.samples import abstract_weight
 from tests.kernels import checks
 from tests.kernels.gpu import operations
 from tests.kernels.gpu.operations import FP8_ROWS, INT4, INT8, INT8_ROWS, LLAMA, TABLE, Shape
@@ -75,7 +76,7 @@ def test_the_public_matmul_reaches_the_kernel_under_vmap_and_grad():
     def loss(x, weight):
         return jax.vmap(jquant_kernels.matmul, (0, None))(x, weight).astype(jnp.float32).sum()
 
-    weight = operations.packed_shape(BACKEND, (128, 256), INT4)
+    weight = abstract_weight((128, 256), INT4, BACKEND.pack)
     assert_lowers(jax.value_and_grad(loss), Shape((3, 2, 256), jnp.bfloat16), weight)
 
 

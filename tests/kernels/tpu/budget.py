@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax.experimental.pallas import tpu as pltpu
 
 from jquant_kernels import QFormat
+from jquant_kernels.samples import abstract_weight
 from jquant_kernels.tpu import TpuBackend
-from tests.kernels.tpu.lowering import CHIPS, abstract_weight, kernels_of, lower, on_chip
+from tests.kernels.tpu.lowering import CHIPS, kernels_of, lower, on_chip
 
 # Vector operations that a core issues in a cycle, and its clock in Hz.
 ISSUE = {"v4": (2, 1.05e9), "v5e": (4, 1.5e9), "v5p": (4, 1.75e9), "v6e": (4, 1.75e9), "v7": (4, 2.2e9)}
@@ -28,7 +29,7 @@ _FREE = {"constant", "bitcast", "concatenate", "reshape"}
 
 def decode_cost(chip, format, variant=""):
     """Operations per weight at one row, and the share of the chip's bandwidth that they allow."""
-    x, weight = jax.ShapeDtypeStruct((1, 4096), jnp.bfloat16), abstract_weight((14336, 4096), format)
+    x, weight = jax.ShapeDtypeStruct((1, 4096), jnp.bfloat16), abstract_weight((14336, 4096), format, TpuBackend().pack)
     with on_chip(chip):
         kernel = next(each for each in TpuBackend().matmul(x, weight, x.dtype, False) if variant in each.name)
         (lowered,) = kernels_of(lower(kernel.run, x, weight, None, None))

@@ -2,19 +2,14 @@
 
 import base64
 import dataclasses
-import functools
 import json
 import math
 import re
 
 import jax
-import jax.numpy as jnp
 from jax.experimental.mosaic.dialects import tpu
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.mlir import ir
-
-from jquant_kernels import QArray
-from jquant_kernels.tpu import TpuBackend
 
 # JAX's name for each generation, and the cores that it shows as one device.
 CHIPS = {
@@ -43,18 +38,6 @@ def on_chip(chip, axes=None):
     types = (jax.sharding.AxisType.Auto,) * len(axes)
     mesh = jax.sharding.AbstractMesh(tuple(axes.values()), tuple(axes), types, abstract_device=device)
     return jax.sharding.use_abstract_mesh(mesh)
-
-
-@functools.cache
-def abstract_weight(shape, format):
-    """The shapes of a packed weight with float16 scales."""
-
-    def build():
-        zero = {None: None, "point": jnp.uint8(0), "shift": jnp.float16(0)}[format.zero]
-        table = jnp.zeros(16) if format.kind == "table" else None
-        return QArray.from_codes(jnp.zeros(shape, jnp.uint8), jnp.float16(1), format, zero=zero, table=table)
-
-    return jax.eval_shape(lambda: TpuBackend().pack(build()))
 
 
 def lower(function, *operands):

@@ -13,10 +13,11 @@ from jax.sharding import PartitionSpec
 import jquant_kernels
 from jquant_kernels import AttentionOptions, KeyValues, QFormat
 from jquant_kernels.backend import Declined
+from jquant_kernels.samples import abstract_weight
 from jquant_kernels.tpu import TpuBackend
 from tests.kernels import checks
 from tests.kernels.tpu.budget import decode_cost
-from tests.kernels.tpu.lowering import CHIPS, abstract_weight, assert_lowers_within_vmem, kernels_of, lower, on_chip
+from tests.kernels.tpu.lowering import CHIPS, assert_lowers_within_vmem, kernels_of, lower, on_chip
 
 BACKEND = TpuBackend()
 Shape = jax.ShapeDtypeStruct
@@ -26,18 +27,18 @@ OPTIONS = AttentionOptions(scale=0.1, window=4096, soft_cap=50.0)
 
 
 def matmul_case(rows, shape, format, dtype=BF16, rounded=None):
-    x, weight = Shape((rows, shape[1]), rounded or dtype), abstract_weight(shape, format)
+    x, weight = Shape((rows, shape[1]), rounded or dtype), abstract_weight(shape, format, BACKEND.pack)
     x_scale = Shape((rows, 1), F32) if rounded else None
     return BACKEND.matmul(x, weight, dtype, False), (x, weight, x_scale, Shape(shape[:1], dtype))
 
 
 def experts_case(rows, shape, format, dtype=BF16):
-    x, weight = Shape((16, rows, shape[2]), dtype), abstract_weight(shape, format)
+    x, weight = Shape((16, rows, shape[2]), dtype), abstract_weight(shape, format, BACKEND.pack)
     return BACKEND.tiled_matmul(x, weight, False), (x, weight, Shape((16,), jnp.int32))
 
 
 def lookup_case(count, shape, format, dtype=BF16):
-    table, ids = abstract_weight(shape, format), Shape((count,), jnp.int32)
+    table, ids = abstract_weight(shape, format, BACKEND.pack), Shape((count,), jnp.int32)
     return BACKEND.lookup(table, ids, dtype), (table, ids)
 
 
@@ -118,7 +119,7 @@ def test_decode_leaves_the_vector_unit_time_for_60_percent_of_the_bandwidth(chip
 
 
 def test_without_a_chip_the_kernels_fit_the_smallest():
-    x, weight = Shape((2048, 4096), F32), abstract_weight((4096, 4096), INT4)
+    x, weight = Shape((2048, 4096), F32), abstract_weight((4096, 4096), INT4, BACKEND.pack)
     (kernel,) = kernels_of(lower(jquant_kernels.matmul, x, weight))
     assert kernel.vmem_bytes <= kernel.vmem_limit <= 16 * 2**20
 
