@@ -1,12 +1,14 @@
 """Runs each system in a process of its own, so that no two thread pools meet, and lets them take turns."""
 
+import functools
 import itertools
 import multiprocessing
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -19,7 +21,6 @@ Samples: TypeAlias = dict[System, list[Sample]]
 _MOST_SYSTEMS = 8
 # Threads spin for a while after their work, OpenMP's for 0.2 s.
 _SETTLING_SECONDS = 0.25
-_engine: Any = None
 
 
 def run(rows: Sequence[Row], setting: Setting, rounds: int | None) -> Iterator[tuple[Row, Samples]]:
@@ -28,21 +29,27 @@ def run(rows: Sequence[Row], setting: Setting, rounds: int | None) -> Iterator[t
     with _process() as preparer:
         files = {s: preparer.submit(s.files, s.model, setting).result() for s in _systems(rows)}
     waiting, workers = list(heats(rows)), dict[System, ProcessPoolExecutor]()
+    alone = threading.Lock()
+
+    def warm_up(work: Work, system: System) -> None:
+        workers[system].submit(_start, system, files[system], setting.threads).result()
+        # Threads that spin at barriers crawl when they share their cores.
+        with alone:
+            sample = workers[system].submit(_measure, system, files[system], work, setting).result()
+        print(f"{work.name}, {system.name}: {sample.output!r}", file=sys.stderr)
+
     try:
         while waiting:
             heat = waiting.pop(0)
             work, systems = heat[0].work, _systems(heat)
-            new = {system: _process() for system in systems if system not in workers}
-            workers |= new
-            for started in [worker.submit(_start, s, files[s], setting.threads) for s, worker in new.items()]:
-                started.result()
-            for system in systems:
-                warming = workers[system].submit(_measure, work, setting).result()
-                print(f"{work.name}, {system.name}: {warming.output!r}", file=sys.stderr)
+            workers |= {system: _process() for system in systems if system not in workers}
+            # Importing and loading use one core, so systems get ready side by side.
+            with ThreadPoolExecutor(setting.threads) as ready:
+                list(ready.map(functools.partial(warm_up, work), systems))
             samples: Samples = {system: [] for system in systems}
             for _, system in itertools.product(range(work.rounds if rounds is None else rounds), systems):
                 time.sleep(_SETTLING_SECONDS)
-                samples[system].append(workers[system].submit(_measure, work, setting).result())
+                samples[system].append(workers[system].submit(_measure, system, files[system], work, setting).result())
             yield from ((row, samples) for row in heat)
             for system in workers.keys() - set(_systems([row for later in waiting for row in later])):
                 workers.pop(system).shutdown()
@@ -83,10 +90,14 @@ def _process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
+@functools.cache
+def _engine(system: System, files: Path, threads: int) -> Any:
+    return system.start(files, threads)
+
+
 def _start(system: System, files: Path, threads: int) -> None:
-    global _engine
-    _engine = system.start(files, threads)
+    _engine(system, files, threads)
 
 
-def _measure(work: Work, setting: Setting) -> Sample:
-    return work.measure(_engine, setting)
+def _measure(system: System, files: Path, work: Work, setting: Setting) -> Sample:
+    return work.measure(_engine(system, files, setting.threads), setting)
