@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import typer
 
 import jquant
-from jquant.cli.options import Backend, Dtype, Json, Model, Quantize, Revision
+from jquant.cli.options import Backend, Dtype, Json, Mesh, Model, Quantize, Revision
 from jquant.cli.texts import BatchSize, Encoding, LinesFile, Texts, Truncate, given_texts
 
 # The options that each task takes. The tasks that read in windows never need to truncate.
@@ -34,6 +34,7 @@ def classify(
     batch_size: BatchSize = 32,
     dtype: Dtype = None,
     backend: Backend = "auto",
+    mesh: Mesh = None,
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
@@ -45,7 +46,14 @@ def classify(
 
     items = given_texts(texts, file, encoding)
     pipeline = jquant.pipeline(
-        model, task, batch_size=batch_size, quantize=quantize, dtype=dtype, backend=backend, revision=revision
+        model,
+        task,
+        batch_size=batch_size,
+        quantize=quantize,
+        dtype=dtype,
+        backend=backend,
+        mesh=mesh,
+        revision=revision,
     )
     if pipeline.task not in _OPTIONS:
         raise InputError(f"This model does {pipeline.task}, which gives no labels; see jquant --help for its command.")

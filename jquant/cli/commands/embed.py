@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 import jquant
-from jquant.cli.options import Backend, Dtype, Json, Model, Quantize, Revision
+from jquant.cli.options import Backend, Dtype, Json, Mesh, Model, Quantize, Revision
 from jquant.cli.texts import BatchSize, Encoding, LinesFile, Texts, Truncate, given_texts
 
 
@@ -22,6 +22,7 @@ def embed(
     batch_size: BatchSize = 32,
     dtype: Dtype = None,
     backend: Backend = "auto",
+    mesh: Mesh = None,
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
@@ -34,6 +35,7 @@ def embed(
         quantize=quantize,
         dtype=dtype,
         backend=backend,
+        mesh=mesh,
         revision=revision,
     )
     vectors = pipeline(

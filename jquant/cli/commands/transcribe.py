@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import jquant
-from jquant.cli.options import Backend, Dtype, Json, Model, Quantize, Revision
+from jquant.cli.options import Backend, Dtype, Json, Mesh, Model, Quantize, Revision
 
 
 class Format(enum.StrEnum):
@@ -35,6 +35,7 @@ def transcribe(
     ] = None,
     dtype: Dtype = None,
     backend: Backend = "auto",
+    mesh: Mesh = None,
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
@@ -53,7 +54,13 @@ def transcribe(
     for file in files:
         open_audio(file)
     pipeline = jquant.pipeline(
-        model, "automatic-speech-recognition", quantize=quantize, dtype=dtype, backend=backend, revision=revision
+        model,
+        "automatic-speech-recognition",
+        quantize=quantize,
+        dtype=dtype,
+        backend=backend,
+        mesh=mesh,
+        revision=revision,
     )
     suppressed = pipeline.model.origin.generation_config.get("suppress_tokens", [])
     options = {

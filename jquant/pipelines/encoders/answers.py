@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
 
 from jquant.errors import InputError
 from jquant.pipelines.base import check_count
@@ -33,7 +33,7 @@ class QuestionAnswering(SpanReading):
             strength = inside[first, 0] + inside[last, 1]
             if index not in best or strength > best[index][0]:
                 # The first token stands for no answer.
-                score = np.exp(strength - special.logsumexp(np.vstack([logits[:1], inside]), axis=0).sum())
+                score = np.exp(strength - scipy.special.logsumexp(np.vstack([logits[:1], inside]), axis=0).sum())
                 document, offset = documents[index], window.tokens.start
                 best[index] = (
                     strength,

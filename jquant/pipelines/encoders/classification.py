@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
 
 from jquant.pipelines.base import as_items, check_count, is_text
 from jquant.pipelines.encoders import modules
@@ -51,9 +51,9 @@ class Classification(_Scoring):
         if problem == "regression":
             scores = logits
         elif problem == "multi_label_classification" or len(logits) == 1:
-            scores = special.expit(logits)
+            scores = scipy.special.expit(logits)
         else:
-            scores = special.softmax(logits)
+            scores = scipy.special.softmax(logits)
         names = self.labels(len(logits))
         return [Label(label=names[index], score=float(scores[index])) for index in np.argsort(-logits, kind="stable")]
 

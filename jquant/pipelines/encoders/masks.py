@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy import special
+import scipy
 
+from jquant import programs
 from jquant.errors import InputError
 from jquant.models import Transformer
 from jquant.models.heads import LanguageHead
@@ -38,7 +39,7 @@ class MaskFilling(Reading):
         for index, states in self.run(rows, lambda *a, **k: self.model.encode(*a, **k).last_hidden_state):
             # Logits for every position of a batch would take gigabytes.
             logits = np.asarray(_head(self.model.anonymous(), states[filled(masks[index])]))
-            scores = special.softmax(check_finite(logits[: len(masks[index])]), axis=-1)
+            scores = scipy.special.softmax(check_finite(logits[: len(masks[index])]), axis=-1)
             results[index] = [self._candidates(row, top_k) for row in scores]
         return results[0] if single else results
 
@@ -50,7 +51,7 @@ class MaskFilling(Reading):
         ]
 
 
-@jax.jit
+@programs.jit
 def _head(model: Transformer, states: jax.Array) -> jax.Array:
     assert isinstance(model.head, LanguageHead) and model.embedding is not None
     return model.head(states.astype(model.dtype), model.embedding)

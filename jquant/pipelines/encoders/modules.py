@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
-from scipy import special
+import scipy
 
 from jquant.checkpoints.shards import open_tensors
 from jquant.errors import CheckpointError, UnsupportedModelError
@@ -17,10 +17,10 @@ Step: TypeAlias = Callable[[np.ndarray], np.ndarray]
 _ACTIVATIONS: dict[str, Step] = {
     "Identity": lambda x: x,
     "Tanh": np.tanh,
-    "Sigmoid": special.expit,
+    "Sigmoid": lambda x: scipy.special.expit(x),
     "ReLU": lambda x: np.maximum(x, 0),
-    "GELU": lambda x: x * special.ndtr(x),
-    "SiLU": lambda x: x * special.expit(x),
+    "GELU": lambda x: x * scipy.special.ndtr(x),
+    "SiLU": lambda x: x * scipy.special.expit(x),
 }
 # Each takes the states `[T, D]` to pool and their positions `[T]`, counted from 1.
 POOLINGS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {

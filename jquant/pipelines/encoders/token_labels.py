@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from scipy import special
+import scipy
 
 from jquant.pipelines.base import as_items, is_text
 from jquant.pipelines.encoders.spans import Document, Span, SpanReading
@@ -43,7 +43,7 @@ class TokenLabelling(SpanReading):
             until = window.tokens.stop if following is None else (following.tokens.start + window.tokens.stop) // 2
             parts.append(next(outputs)[window.positions][done - window.tokens.start : until - window.tokens.start])
             done = until
-        scores = special.softmax(np.concatenate(parts), axis=-1)
+        scores = scipy.special.softmax(np.concatenate(parts), axis=-1)
         names, firsts = self.labels(scores.shape[1]), document.word_starts
         spans = (
             document.span(first, stop - 1, scores[first].max(), names[scores[first].argmax()])

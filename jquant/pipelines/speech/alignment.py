@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from jquant import specs
 from jquant.errors import CheckpointError
@@ -42,7 +42,7 @@ def token_frames(weights: np.ndarray, filter_width: int) -> np.ndarray:
     for head in weights:
         head = head / np.maximum(head.sum(1, keepdims=True), 1e-20)
         head = (head - head.mean(0)) / np.maximum(head.std(0), 1e-20)
-        affinity += ndimage.median_filter(head, size=(1, filter_width), mode="mirror")
+        affinity += scipy.ndimage.median_filter(head, size=(1, filter_width), mode="mirror")
     return cheapest_path(-affinity / len(weights))
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy import special
+import scipy
 
+from jquant import programs
 from jquant.generation import generate
 from jquant.models import Output, Transformer
 from jquant.pipelines.batching import filled
@@ -54,7 +55,7 @@ class Impression:
         return max(tokens, key=lambda code: self._logits[row, tokens[code]])
 
     def no_speech(self, row: int) -> float:
-        return float(special.softmax(self._logits[row])[self.vocabulary.no_speech])
+        return float(scipy.special.softmax(self._logits[row])[self.vocabulary.no_speech])
 
     @functools.cached_property
     def _logits(self) -> np.ndarray:
@@ -70,7 +71,7 @@ def select(encoded: Output, rows: list[int]) -> Output:
     return _take(encoded, np.array(rows))
 
 
-@jax.jit
+@programs.jit
 def _take(encoded: Output, rows: jax.Array) -> Output:
     return jax.tree.map(lambda array: array[rows], encoded)
 

@@ -59,9 +59,9 @@ class Vocabulary:
 
     def language_code(self, language: str) -> str:
         """The code for a code or an English name."""
-        names = import_transformers().models.whisper.tokenization_whisper.TO_LANGUAGE_CODE
-        name = str(language).strip("<|>").lower()
-        code, codes = names.get(name, name), sorted(self.languages) or ["en"]
+        code, codes = str(language).strip("<|>").lower(), sorted(self.languages) or ["en"]
+        if code not in codes:
+            code = import_transformers().models.whisper.tokenization_whisper.TO_LANGUAGE_CODE.get(code, code)
         if code not in codes:
             raise InputError(f"This model has no language {language!r}; choose from {', '.join(codes)}.")
         return code
