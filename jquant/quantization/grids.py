@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jquant.quantization.recipes import Extremes, Recipe
+from jquant.quantization.recipes import Extremes, HalfExtremes, Recipe
 
 
 def limits(recipe: Recipe) -> tuple[float, float]:
@@ -41,15 +41,16 @@ def snap(x: jax.Array, scale: jax.Array, zero: jax.Array | None, recipe: Recipe)
         steps = x * reciprocal(scale + 0 * x)
     else:
         steps = jnp.where(scale == 0, 0, divided(x + shift, scale))
+    if isinstance(recipe.ranges, HalfExtremes):
+        narrow = half(half(x + shift) * half(reciprocal(scale)))
+        steps = jnp.where(jnp.isfinite(narrow), narrow, steps)
     if recipe.table is not None:
         codes, levels = _by_interval(steps, recipe.table, range(len(recipe.table))), nearest_level(steps, recipe)
     elif format.kind == "int":
         levels = nearest_level(jnp.rint(steps) + point, recipe)
         codes = levels - limits(recipe)[0]
     else:
-        codes = lax.bitcast_convert_type(jnp.clip(steps, *limits(recipe)).astype(format.kind), jnp.uint8)
-        # Without the barrier, XLA may drop the cast there and back.
-        levels = lax.bitcast_convert_type(lax.optimization_barrier(codes), jnp.dtype(format.kind)).astype(jnp.float32)
+        codes, levels = _cast(jnp.clip(steps, *limits(recipe)), jnp.dtype(format.kind))
     return codes.astype(code_dtype(recipe)), (levels - point) * scale - shift
 
 
@@ -65,6 +66,18 @@ def divided(x: jax.Array, divisor: jax.Array | float) -> jax.Array:
 def reciprocal(x: jax.Array) -> jax.Array:
     """Zero where the true value would overflow."""
     return jnp.where(jnp.abs(x) > 1e-35, 1 / x, 0)
+
+
+def half(x: jax.Array) -> jax.Array:
+    """Float32 `x`, rounded to float16."""
+    return _cast(x, jnp.dtype("float16"))[1]
+
+
+def _cast(x: jax.Array, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
+    """The bits of `x` in a narrow float type, and their value."""
+    bits = lax.bitcast_convert_type(x.astype(dtype), jnp.dtype(f"uint{8 * dtype.itemsize}"))
+    # Without the barrier, XLA may drop the cast there and back.
+    return bits, lax.bitcast_convert_type(lax.optimization_barrier(bits), dtype).astype(jnp.float32)
 
 
 def _by_interval(x: jax.Array, table: tuple[float, ...], results: Sequence[float]) -> jax.Array:

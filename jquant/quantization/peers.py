@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 from jquant.errors import SchemeError
 from jquant.nn.rounding import DynamicRounding, Grid
-from jquant.quantization.recipes import Extremes, Recipe, Static
+from jquant.quantization.recipes import Extremes, HalfExtremes, Ranges, Recipe, Static
 from jquant.quantization.rules import ByWidth, Scheme
 from jquant_kernels import QFormat
 
 _QUANTO_GRIDS: dict[str, Grid] = {"int8": "int8", "float8": "float8_e4m3fn"}
 
 
-def _plain(format: QFormat, ranges: Extremes | None = None, **options: Any) -> Recipe:
+def _plain(format: QFormat, ranges: Ranges | None = None, **options: Any) -> Recipe:
     options = {"activations": "float"} | options
     return Recipe(format=format, ranges=ranges or Extremes(), scale_dtype="float32", **options)
 
@@ -75,7 +75,7 @@ def deepspeed(settings: Mapping[str, Mapping[str, Any]]) -> Scheme:
             group_axis="input" if _one_of(f"`group_dim` of {key!r}", entry["group_dim"], 0, 1) else "output",
             zero=None if _one_of(f"`symmetric` of {key!r}", entry.get("symmetric", False), False, True) else "shift",
         )
-        rules.append((f"*{glob.escape(str(key))}*", _plain(format)))
+        rules.append((f"*{glob.escape(str(key))}*", _plain(format, HalfExtremes() if format.zero else None)))
     return Scheme(dense=None, rules=tuple(rules), gptq=None)
 
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jquant.quantization.grids import divided, limits, nearest_level, reciprocal
-from jquant.quantization.recipes import Extremes, PowerOfTwo, Recipe
+from jquant.quantization.grids import divided, half, limits, nearest_level, reciprocal
+from jquant.quantization.recipes import Extremes, HalfExtremes, PowerOfTwo, Recipe
 
 Fit = tuple[jax.Array, jax.Array | None]
 
@@ -22,6 +22,10 @@ def fit_ranges(groups: jax.Array, importance: jax.Array, low: jax.Array, high: j
         return (_search_with_zero if zero else _search)(groups, importance, low, high, recipe)
     if zero:
         scale = divided(high - low, top)
+        if isinstance(recipe.ranges, HalfExtremes):
+            # PyTorch divides a number by a tensor through its reciprocal. Where that overflows, float32 is kept.
+            gain = half(half(reciprocal(half(high - low))) * top)
+            scale = jnp.where(jnp.isfinite(gain) & (gain > 0), reciprocal(gain), scale)
         return scale, -low if zero == "shift" else jnp.rint(-low * reciprocal(scale))
     largest = jnp.maximum(high, -low)
     match recipe.ranges:
@@ -43,11 +47,13 @@ def _search(groups: jax.Array, importance: jax.Array, low: jax.Array, high: jax.
 
     units = groups * reciprocal(extreme)
 
-    def terms(unit: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
-        miss = unit - nearest_level(unit * landings[:, None], recipe) * (1 / landings[:, None])
+    def missed(unit: jax.Array) -> jax.Array:
+        return unit - nearest_level(unit * landings[:, None], recipe) * (1 / landings[:, None])
+
+    def terms(miss: jax.Array, unit: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
         return weight * miss * miss, weight * miss * unit
 
-    squares, overlap = _summed(terms, units, importance)
+    squares, overlap = _summed(missed, terms, units, importance)
     error, stretch = _refit(squares, overlap, (importance * units * units).sum(0))
     return _at_least(error, stretch / landings[:, None]) * extreme, None
 
@@ -65,11 +71,13 @@ def _search_with_zero(groups: jax.Array, importance: jax.Array, low: jax.Array, 
     total = importance.sum(0)
     mean = (importance * units).sum(0) / total if has_shift else 0
 
-    def terms(unit: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
-        miss = unit - (nearest_level(unit * gain + (offset if has_shift else point), recipe) - point) * (1 / gain)
+    def missed(unit: jax.Array) -> jax.Array:
+        return unit - (nearest_level(unit * gain + (offset if has_shift else point), recipe) - point) * (1 / gain)
+
+    def terms(miss: jax.Array, unit: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
         return weight * miss * miss, weight * miss * (unit - mean), weight * miss
 
-    squares, overlap, misses = _summed(terms, units, importance)
+    squares, overlap, misses = _summed(missed, terms, units, importance)
     mean_miss = misses / total if has_shift else 0
     error, stretch = _refit(squares - misses * mean_miss, overlap, (importance * jnp.square(units - mean)).sum(0))
     zero = -low - _at_least(error, mean - stretch * (mean - mean_miss)) * span if has_shift else _at_least(error, point)
@@ -87,17 +95,29 @@ def _refit(squares: jax.Array, overlap: jax.Array, energy: jax.Array) -> tuple[j
 
 
 def _summed(
-    terms: Callable[[jax.Array, jax.Array], tuple[jax.Array, ...]], units: jax.Array, importance: jax.Array
+    missed: Callable[[jax.Array], jax.Array],
+    terms: Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, ...]],
+    units: jax.Array,
+    importance: jax.Array,
 ) -> tuple[jax.Array, ...]:
     """Sums `[tries, count]` over each group. XLA's CPU code for this loop is five times faster than for a reduction."""
 
-    def add(sums: tuple[jax.Array, ...], row: tuple[jax.Array, jax.Array]) -> tuple[tuple[jax.Array, ...], None]:
-        return jax.tree.map(jnp.add, sums, terms(*row)), None
+    def add(turn: jax.Array, state: tuple[tuple[jax.Array, ...], jax.Array]) -> tuple[tuple[jax.Array, ...], jax.Array]:
+        # Misses are found a turn ahead, or XLA would find them again for each sum.
+        sums, miss = state
+        return jax.tree.map(jnp.add, sums, terms(miss, units[turn], importance[turn])), missed(units[turn + 1])
 
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(terms, units[0], importance[0]))
-    return lax.scan(add, zeros, (units, importance))[0]
+    first = missed(units[0])
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(terms, first, units[0], importance[0]))
+    return lax.fori_loop(0, len(units), add, (zeros, first))[0]
 
 
 def _at_least(error: jax.Array, values: jax.Array) -> jax.Array:
     """Each group's value from the try with the least error."""
-    return jnp.take_along_axis(jnp.broadcast_to(values, error.shape), error.argmin(0)[None], axis=0)[0]
+    # A chain of selects vectorizes, where `argmin` and a gather do not.
+    values = jnp.broadcast_to(values, error.shape)
+    least, chosen = error[0], values[0]
+    for index in range(1, len(error)):
+        is_less = error[index] < least
+        least, chosen = jnp.where(is_less, error[index], least), jnp.where(is_less, values[index], chosen)
+    return chosen

@@ -1,7 +1,9 @@
 """How one matrix is stored, and what is rounded around it."""
 
 import dataclasses
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, Self, TypeAlias, get_args
+
+import numpy as np
 
 from jquant.errors import SchemeError
 from jquant.nn.rounding import DynamicRounding, Grid
@@ -31,7 +33,12 @@ class PowerOfTwo:
     """The least power of two that clips no weight by more than a seventh, as in the MX formats."""
 
 
-Ranges: TypeAlias = Search | Extremes | PowerOfTwo
+@dataclasses.dataclass(frozen=True)
+class HalfExtremes:
+    """`Extremes()` with a shift, but on a float16 matrix each operation is rounded to float16, as in DeepSpeed."""
+
+
+Ranges: TypeAlias = Search | Extremes | HalfExtremes | PowerOfTwo
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,8 +96,15 @@ class Recipe:
         level = self.ranges.level if isinstance(self.ranges, Extremes) else None
         if self.format.zero and (level is not None or isinstance(self.ranges, PowerOfTwo)):
             raise SchemeError(f"{self.ranges} is for symmetric formats, but {self.format} has a zero.")
+        if isinstance(self.ranges, HalfExtremes) and (self.format.zero, self.scale_dtype) != ("shift", "float32"):
+            raise SchemeError("HalfExtremes needs a format whose zero is 'shift', and float32 scales.")
         if level is not None and not level > 0:
             raise SchemeError(f"The level of Extremes must be positive, not {level}.")
+
+    def for_dtype(self, dtype: np.dtype) -> Self:
+        """What the recipe comes to for a matrix of this dtype."""
+        is_plain = isinstance(self.ranges, HalfExtremes) and dtype != np.float16
+        return dataclasses.replace(self, ranges=Extremes()) if is_plain else self
 
     @property
     def is_by_row(self) -> bool:

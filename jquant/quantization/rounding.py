@@ -62,6 +62,7 @@ def quantize_array(
         raise SchemeError(f"{name} is {matrix.dtype} {matrix.shape}; expected a float matrix or a stack of them.")
     if importance is not None and (importance.shape != matrix.shape[-1:] or not _is_unsigned(importance)):
         raise SchemeError(f"The importance for {name} must be {matrix.shape[-1]} finite, unsigned numbers.")
+    recipe = recipe.for_dtype(matrix.dtype)
     if not recipe.is_by_row:
         matrix, rescaling = rescaling.weight(np.asarray(matrix)), UNSCALED
     along_output = format.group_axis == "output"

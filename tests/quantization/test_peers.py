@@ -12,6 +12,7 @@ from jquant.nn import Dense, Embed, dequantize
 from jquant.nn.layer import layers
 from jquant.nn.weights import parts_of
 from jquant.quantization import peers, resolve_scheme
+from jquant_kernels.bits import unpack_bits
 from jquant_kernels.reference import code_values
 from tests import tiny
 
@@ -54,13 +55,22 @@ def test_deepspeed(vectors, model, bits, axis):
 
 @pytest.mark.shared
 @pytest.mark.parametrize("bits", [4, 8])
-def test_deepspeed_in_float16_is_at_most_a_step_away(vectors, model, bits):
+def test_deepspeed_in_float16_stores_the_same_codes_scales_and_minima(vectors, model, bits):
     model.table.assign(vectors["inputs"]["weight"].astype(np.float16))
     table = stored(jquant.quantize(model, deepspeed_config("table", num_bits=bits, group_dim=0)).table)
-    steps = np.abs(dequantize(table) - vectors["deepspeed"][f"f16_bits{bits}_dim0.dequantized"]) / table.scale.repeat(
-        16, 0
-    )
-    assert steps.max() < 1.3 and np.median(steps) < 0.1
+    flat, expected = (vectors["deepspeed"][f"f16_bits{bits}_dim0.{name}"] for name in ("flat", "dequantized"))
+    codes, gains, minima = unpack_bits(table.codes, bits, 64), (1 / table.scale).astype(np.float16), -table.zero
+    packed = codes if bits == 8 else codes[:, ::2] << 4 | codes[:, 1::2]
+    assert packed.tobytes() + gains.tobytes() + minima.astype(np.float16).tobytes() == flat.tobytes()
+    # DeepSpeed decodes with two more roundings to float16, and the kernels with none.
+    np.testing.assert_allclose(dequantize(table), expected, rtol=0, atol=1.5 * np.spacing(np.abs(expected).max()))
+
+
+def test_deepspeed_in_float16_survives_the_groups_that_overflow_it():
+    weight = (np.linspace(-1, 1, 16) * np.array([[0], [1e-6], [1e-3], [1], [6e4]])).astype(np.float16)
+    recipe = resolve_scheme(deepspeed_config("fc", num_bits=8)).rules[0][1]
+    errors = np.abs(dequantize(jquant.quantize_array(weight, recipe)) - weight.astype(np.float32))
+    assert (errors.max(1) <= weight.max(1).astype(np.float32) / 127).all()
 
 
 @pytest.mark.shared
