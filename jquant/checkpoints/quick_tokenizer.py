@@ -28,6 +28,7 @@ _STANDS_FOR = {
     "apply_chat_template": ("apply_chat_template", "get_chat_template", *_ENCODING),
     "decode": ("decode", "_decode"),
     "convert_ids_to_tokens": ("convert_ids_to_tokens",),
+    "convert_tokens_to_string": ("convert_tokens_to_string",),
     "get_vocab": ("get_vocab",),
 }
 _SAMPLE = [{"role": "user", "content": " Où est-il ?\n"}]
@@ -57,9 +58,12 @@ class Record:
             for method, parts in _STANDS_FOR.items()
             if all(getattr(type(real), part, None) is getattr(base, part, None) for part in parts)
         ]
+        # transformers makes up the attributes for special tokens as they are asked for.
+        special = (*real.SPECIAL_TOKENS_ATTRIBUTES, "extra_special_tokens")
+        names = [*dir(real), *(name + ending for name in special for ending in ("", "_id", "_ids"))]
         try:
             values = json.loads(json.dumps({name: getattr(real, name) for name in _VALUES}))
-            record = cls(backend=real.backend_tokenizer.to_str(), values=values, names=dir(real), methods=methods)
+            record = cls(backend=real.backend_tokenizer.to_str(), values=values, names=names, methods=methods)
             return record if _sampled(QuickTokenizer(record, lambda: real)) == _sampled(real) else None
         except Exception:
             # The tokenizer works without a record, and its own errors come when it is used.
@@ -107,8 +111,7 @@ class QuickTokenizer:
     def __getattr__(self, name: str) -> Any:
         if name in self.record.values:
             return self.record.values[name]
-        # transformers makes up the attributes for special tokens as they are asked for.
-        if name in self.record.names or name.endswith(("_token", "_tokens", "_id", "_ids")):
+        if name in self.record.names:
             return getattr(self.real, name)
         raise AttributeError(name)
 
@@ -158,6 +161,10 @@ class QuickTokenizer:
         if not isinstance(token, int):
             raise _UnrecordedError
         return self.backend_tokenizer.id_to_token(token)
+
+    @_or_real
+    def convert_tokens_to_string(self, tokens: list[str]) -> str:
+        return self.backend_tokenizer.decoder.decode(tokens)
 
     @_or_real
     def get_vocab(self) -> dict[str, int]:

@@ -27,6 +27,8 @@ from tests.families.harness import family
 
 IDS = tiny.token_ids(2, 6)
 QUERY = "model.layers.0.self_attn.q_proj"
+_DYNAMIC = {"dtype": "fp4", "qscheme": "per_group", "ch_axis": -1, "group_size": 32, "is_dynamic": True}
+_DOWN_TOKENS = {"ch_axis": 0, "scale_format": "e8m0", "scale_calculation_mode": "even"}
 _ALWAYS_RUN = ("gptq4-ordered", "quark-w8a8", "compressed-w8a8", "compressed-fp8", "fp8-blocks")
 
 
@@ -120,6 +122,20 @@ def test_quanto_inputs_that_are_still_rounded_keep_their_scale():
     assert normalized.any() and not (normalized % 0.25).any()
 
 
+@pytest.mark.parametrize("is_excluded", [False, True])
+def test_quark_rounds_outputs_by_its_cache_config(is_excluded):
+    key, packer = "model.layers.0.self_attn.k_proj", PACKERS["quark-fp8"]
+    outputs = {"output_tensors": {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}}
+    cached = {"*k_proj": packer.config["global_quant_config"] | outputs}
+    settings = packer.config | {"kv_cache_quant_config": cached, "exclude": ["*.k_proj"] * is_excluded}
+    folder, *_ = quantized(small_llama()[1], packer, chosen=lambda name: ("mlp" if is_excluded else key) in name)
+    scale = {f"{key}.output_scale": np.float32(0.25)}
+    model = load(rewritten(folder, lambda tensors: tensors.update(scale), quantization_config=settings))
+    (part,) = (p for p in model.decoder.blocks[0].attention.qkv.export()[0].parts if p.outputs is not None)
+    assert part.outputs.scale.max() == 0.25
+    assert isinstance(part.weight, np.ndarray) == is_excluded
+
+
 def test_quark_biases_are_decoded_though_the_config_is_silent():
     codes = np.arange(64, dtype=np.int8)
     bias = {"bias": codes, "bias_scale": np.float32(0.5), "bias_zero_point": np.int8(3)}
@@ -192,6 +208,10 @@ def group(settings):
         ("quark-fp8", lambda s: s["global_quant_config"].update(weight=[{}, {}]), "two stages"),
         ("quark-fp8", lambda s: s["global_quant_config"]["weight"].update(dtype="fp6_e2m3"), "fp6_e2m3"),
         ("quark-fp8", lambda s: s["global_quant_config"]["weight"].update(ch_axis=1), "ch_axis 1"),
+        ("quark-fp8", lambda s: s["global_quant_config"]["weight"].update(is_dynamic=True), "dynamic weights"),
+        ("quark-fp8", lambda s: s.update(layer_type_quant_config={"Linear": {"input_tensors": _DYNAMIC}}), "float w"),
+        ("quark-fp8", lambda s: s.update(layer_quant_config={"lm_head": {"output_tensors": _DYNAMIC}}), "float w"),
+        ("quark-fp8", lambda s: s["global_quant_config"].update(input_tensors=_DYNAMIC | _DOWN_TOKENS), "ch_axis 0"),
         ("quark-fp8", lambda s: s.update(kv_cache_post_rope=True), "kv_cache_post_rope"),
         ("quark-fp8", lambda s: s.update(algo_config=[{"name": "rotation", "r4": True}]), "rotations"),
         ("compressed4", lambda s: s.update(format="nvfp4-pack-quantized"), "nvfp4"),

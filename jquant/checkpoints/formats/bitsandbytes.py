@@ -18,7 +18,7 @@ class _State(Settings, frozen=True):
     shape: tuple[Size, Size]
     blocksize: Size
     nested_blocksize: Size | None = None
-    nested_offset: float = 0
+    nested_offset: float | None = None
 
 
 class BitsAndBytes(Format, frozen=True):
@@ -56,6 +56,8 @@ def _block_scales(layer: Stored, state: _State) -> np.ndarray:
     count = ceiling(math.prod(state.shape), state.blocksize)
     if state.nested_blocksize is None:
         return layer.read("weight.absmax", "float", (count,))
+    if state.nested_offset is None:
+        layer.contradicts("its quant_state has no nested_offset")
     levels = layer.read("weight.nested_quant_map", "float32", (256,))[layer.read("weight.absmax", "uint8", (count,))]
     scale = layer.read("weight.nested_absmax", "float32", (ceiling(count, state.nested_blocksize),))
     return levels * scale[np.arange(count) // state.nested_blocksize] + np.float32(state.nested_offset)

@@ -78,6 +78,8 @@ class Quark(Format, frozen=True):
     global_quant_config: _Layer
     layer_quant_config: dict[str, _Layer] | None = None
     layer_type_quant_config: dict[str, _Layer] | None = None
+    kv_cache_quant_config: dict[str, _Layer] | None = None
+    exclude: list[str] | None = None
     kv_cache_post_rope: Literal[False, None] = None
     softmax_quant_spec: None = None
     algo_config: list[dict[str, Any]] | dict[str, Any] | None = None
@@ -89,8 +91,13 @@ class Quark(Format, frozen=True):
         steps = self.algo_config if isinstance(self.algo_config, list) else [self.algo_config or {}]
         if any(step.get(key) for step in steps for key in ("r3", "r4", "online_r1_rotation")):
             raise UnsupportedModelError("Quark's rotations at run time (r3, r4, online r1) are not supported.")
-        for config in (self.global_quant_config, *(self.layer_quant_config or {}).values()):
-            if config.weight is None and config.input_tensors is not None and config.input_tensors.is_dynamic:
+        # These leave no tensor behind, so the layer would pass for a plain float one.
+        tables = (self.layer_quant_config, self.layer_type_quant_config, self.kv_cache_quant_config)
+        for config in (self.global_quant_config, *(entry for table in tables for entry in (table or {}).values())):
+            if config.weight is not None and config.weight.is_dynamic:
+                raise UnsupportedModelError("Quark's dynamic weights are not supported.")
+            sides = (config.input_tensors, config.output_tensors)
+            if config.weight is None and any(side is not None and side.is_dynamic for side in sides):
                 raise UnsupportedModelError("Quark's dynamic activations with float weights are not supported.")
         tidied = dict(tensors)
         for name in (name.removesuffix(".bias_scale") for name in tensors if name.endswith(".bias_scale")):
@@ -100,13 +107,22 @@ class Quark(Format, frozen=True):
         return tidied
 
     def decode(self, layer: Stored) -> HostWeight:
-        by_name = (v for glob, v in (self.layer_quant_config or {}).items() if fnmatch.fnmatchcase(layer.name, glob))
-        by_type = (v for kind, v in (self.layer_type_quant_config or {}).items() if kind.endswith("Linear"))
-        config = next(by_name, None) or next(by_type, self.global_quant_config)
+        config = self._config_of(layer.name)
         weight = self._weight(layer, config.weight)
         inputs = _input_rounding(layer, config.input_tensors) if config.input_tensors else None
         outputs = _static_rounding(layer, config.output_tensors, "output", weight.shape[0])
         return from_parts([Part(weight, inputs, outputs)])
+
+    def _config_of(self, name: str) -> _Layer:
+        def matching(table: dict[str, _Layer] | None) -> list[_Layer]:
+            return [entry for glob, entry in (table or {}).items() if fnmatch.fnmatchcase(name, glob)]
+
+        # The cache's last entry comes before all others, and rounds the outputs even of an excluded layer.
+        for_cache = matching(self.kv_cache_quant_config)[-1:]
+        if any(fnmatch.fnmatchcase(name, glob) for glob in self.exclude or ()):
+            return _Layer(output_tensors=for_cache[0].output_tensors if for_cache else None)
+        by_type = [entry for kind, entry in (self.layer_type_quant_config or {}).items() if kind.endswith("Linear")]
+        return next(iter([*for_cache, *matching(self.layer_quant_config), *by_type]), self.global_quant_config)
 
     def _weight(self, layer: Stored, spec: _Spec | None) -> np.ndarray | QArray:
         match spec:
@@ -160,11 +176,13 @@ def _input_rounding(layer: Stored, spec: _Spec) -> Rounding | None:
     match spec:
         case _Spec(is_dynamic=False | None):
             return _static_rounding(layer, spec, "input", 1)
+        case _Spec(qscheme="per_group") if spec.ch_axis != -1:
+            pass
         case _Spec(qscheme="per_group", scale_format="e8m0", scale_calculation_mode="even") if "fp" in spec.dtype:
             return DynamicRounding(grid=grid, rule="microscaling", group_size=size)
         case _Spec(scale_format="e8m0"):
             layer.refuse(f"{spec} inputs in the scale_calculation_mode {spec.scale_calculation_mode!r}")
-        case _Spec(qscheme="per_group", ch_axis=-1) | _Spec(qscheme="per_channel", ch_axis=1 | -2) if "u" not in grid:
+        case _Spec(qscheme="per_group") | _Spec(qscheme="per_channel", ch_axis=1 | -2) if "u" not in grid:
             return DynamicRounding(grid=grid, rule=rule if "int" in grid else "symmetric", group_size=size)
     layer.refuse(f"{spec} inputs")
 
@@ -174,6 +192,8 @@ def _static_rounding(layer: Stored, spec: _Spec | None, side: str, size: int) ->
         return None
     if spec.is_dynamic or spec.qscheme != "per_tensor":
         layer.refuse(f"{spec} {side}s")
+    if "int" in spec.dtype and spec.symmetric is False and f"{side}_zero_point" not in layer:
+        layer.contradicts(f"its asymmetric {side}s have no zero point")
     return layer.static_rounding(_GRIDS[spec.dtype], f"{side}_scale", f"{side}_zero_point", size=size)
 
 
