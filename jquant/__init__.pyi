@@ -6,7 +6,9 @@ from . import quantization as quantization
 from . import specs as specs
 from .cache import Cache as Cache
 from .errors import JQuantError as JQuantError
+from .generation import PromptCache as PromptCache
 from .generation import generate as generate
+from .generation import generate_many as generate_many
 from .generation import stream as stream
 from .generation.scoring import score as score
 from .generation.stepping import decode_step as decode_step

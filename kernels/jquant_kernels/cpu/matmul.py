@@ -14,7 +14,7 @@ from jquant_kernels.cpu.codegen.isa import LANES
 from jquant_kernels.cpu.codegen.pointers import CACHE_LINE
 from jquant_kernels.cpu.codegen.tiles import Sums
 from jquant_kernels.cpu.codegen.values import Value, ceil_div, constant, maximum, minimum, multiply_add
-from jquant_kernels.cpu.codegen.vectors import load_some, store_some, zeros
+from jquant_kernels.cpu.codegen.vectors import load_some, store_some, vector_or_less, zeros
 from jquant_kernels.cpu.layout import BLOCK, blocks_per_group
 from jquant_kernels.cpu.products import ROUNDED_BLOCK, Accumulate, FloatProducts, IntegerProducts, Rows
 from jquant_kernels.cpu.weights import Encoding, Weights, leaves
@@ -26,6 +26,8 @@ _CHUNK_BYTES = 256 << 10
 # A task is a few microseconds long, so that threads finish together.
 _BLOCKS_PER_TASK = 128
 _PREFETCH_BYTES = 4096
+# With this many bands to a strip, each need fetch only one word of each block of the next.
+BULK_BANDS = 8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,7 @@ class Matmul(Handler):
 
     Attributes:
         inputs: "float" multiplies in float32, "rounded" rounds float rows to int8, and "int8" takes them so.
+        is_bulk: whether there are at least `BULK_BANDS` bands.
         is_stack: whether the weight is a stack, from which each tile of rows names its expert.
         nonlinearity: what "rounded" rows, of whole blocks, pass through first.
         has_residual: whether a matrix of the result's shape is added to it.
@@ -43,6 +46,7 @@ class Matmul(Handler):
     inputs: Literal["float", "rounded", "int8"]
     height: int
     width: int
+    is_bulk: bool = False
     has_bias: bool = False
     is_stack: bool = False
     nonlinearity: Nonlinearity | None = None
@@ -91,7 +95,7 @@ class Matmul(Handler):
         rows = Rows(x, tiles, count, weights.blocks, self.height, self.nonlinearity)
         products = FloatProducts(rows) if self.inputs == "float" else IntegerProducts(frame, rows, x_scale, weights)
         band_bytes = weights.blocks * (self.height * products.bytes_per_block)
-        chunks = ceil_div(rows.bands, maximum(_CHUNK_BYTES // band_bytes, 1))
+        chunks = ceil_div(rows.bands, maximum(_CHUNK_BYTES // band_bytes, 2 * BULK_BANDS))
         bands_per_chunk = ceil_div(rows.bands, chunks)
         panels_per_task = maximum(_BLOCKS_PER_TASK // (weights.blocks * bands_per_chunk * self.width), 1) * self.width
         tasks_per_chunk = ceil_div(weights.panels, panels_per_task)
@@ -108,26 +112,28 @@ class Matmul(Handler):
             for strip in loop(first, minimum(first + panels_per_task, weights.panels), self.width):
                 panels = [expert * weights.panels + minimum(strip + at, weights.panels - 1) for at in range(self.width)]
                 for band in loop(chunk * bands_per_chunk, minimum((chunk + 1) * bands_per_chunk, rows.bands)):
-                    totals = self._multiply(weights, panels, products.band(tile, band)).spill()
-                    for row in loop(0, minimum(self.height, count - band * self.height)):
-                        start = rows.number(tile, band, row) * outputs
-                        for at in range(self.width):
-                            column = (strip + at) * LANES
-                            addend = zeros() if bias is None else load_some(bias + column, outputs - column)
-                            total = (totals + (row * self.width + at) * LANES).load(LANES)
-                            total = multiply_add(total, products.factor, addend)
-                            if residual is not None:
-                                total += load_some(residual + start + column, outputs - column)
-                            store_some(out + start + column, total, outputs - column)
+                    totals = self._multiply(weights, panels, products.band(tile, band), band).spill()
+                    for at in range(self.width):
+                        column = (strip + at) * LANES
+                        for some in vector_or_less(outputs - column):
+                            addend = zeros() if bias is None else load_some(bias + column, some)
+                            for row in loop(0, minimum(self.height, count - band * self.height)):
+                                place = (tile * count + band * self.height + row) * outputs + column
+                                total = (totals + (row * self.width + at) * LANES).load(LANES)
+                                total = multiply_add(total, products.factor, addend)
+                                if residual is not None:
+                                    total += load_some(residual + place, some)
+                                store_some(out + place, total, some)
 
-    def _multiply(self, weights: Weights, panels: list[Value], accumulate: Accumulate) -> Sums:
+    def _multiply(self, weights: Weights, panels: list[Value], accumulate: Accumulate, band: Value) -> Sums:
         # Single panels are one stream. A wider strip is several, so each panel fetches its place in the next strip.
         blocks_ahead = constant(_PREFETCH_BYTES // (CACHE_LINE * self.encoding.format.bits))
         blocks_ahead = blocks_ahead if self.width == 1 else weights.blocks * self.width
         groups_ahead = ceil_div(blocks_ahead, weights.blocks_per_group) + 2
+        only_word = band % self.encoding.format.bits if self.is_bulk else None
         totals = Sums(self.height, self.width)
         for index, blocks in weights.walk(panels):
             for block in blocks:
-                block.prefetch(blocks_ahead, groups_ahead)
+                block.prefetch(blocks_ahead, groups_ahead, only_word)
             totals.values = accumulate(index, blocks, totals.values)
         return totals

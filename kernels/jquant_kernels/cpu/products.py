@@ -6,8 +6,9 @@ import numpy as np
 
 from jquant_kernels.cpu.codegen.ffi import Frame
 from jquant_kernels.cpu.codegen.flow import loop
-from jquant_kernels.cpu.codegen.isa import Grid
-from jquant_kernels.cpu.codegen.pointers import Pointer, stack
+from jquant_kernels.cpu.codegen.isa import LANES, Grid
+from jquant_kernels.cpu.codegen.pointers import Pointer, spilled, stack
+from jquant_kernels.cpu.codegen.tiles import load_vectors, reduce_each
 from jquant_kernels.cpu.codegen.values import Value, add_all, ceil_div, constant, maximum, minimum, multiply_add, where
 from jquant_kernels.cpu.codegen.vectors import largest_magnitude, round_to_int, zeros
 from jquant_kernels.cpu.layout import BLOCK, STEPS, step_columns
@@ -150,7 +151,7 @@ class IntegerProducts:
         self.table.store((round_to_int(entries / self.factor) + self.offset).astype(np.uint8))
 
     def _round_rows(self, frame: Frame, row_scale: Pointer | None) -> None:
-        rows, order = self.rows, step_columns(self.weights.format.bits).ravel().tolist()
+        rows = self.rows
         bands, bands_per_task = (
             rows.tiles * rows.bands,
             ceil_div(constant(_BLOCKS_ROUNDED_PER_TASK), rows.blocks * rows.height),
@@ -161,21 +162,38 @@ class IntegerProducts:
             for band in loop(task * bands_per_task, minimum((task + 1) * bands_per_task, bands)):
                 for row in loop(0, rows.height):
                     number = rows.number(*divmod(band, rows.bands), row)
-                    for index in loop(0, rows.blocks):
-                        values = rows.block(number, index)
-                        if row_scale is None:
-                            codes, scale = _round_block(values)
-                        else:
-                            codes, scale = values.astype(np.int32), (row_scale + number).load()
-                        target, total = self._band_start(band) + index * rows.height + row, codes.sum()
-                        target["codes"].store(codes.astype(np.int8).shuffle(order))
-                        target["start"].store(total * -self.offset)
-                        target["scale"].store(scale)
-                        target["sum"].store(total.astype(np.float32) * scale)
+                    targets = self._band_start(band) + row
+                    for first in loop(0, rows.blocks, LANES):
+                        self._round_blocks(number, first, targets + first * rows.height, row_scale)
 
-
-def _round_block(values: Value) -> tuple[Value, Value]:
-    """Int32 codes and their scale. The scale is not finite if a value is not, and then neither is any product."""
-    largest = largest_magnitude(values)
-    codes = round_to_int(values * (_LARGEST_CODE / maximum(_SMALLEST_MAGNITUDE, largest)))
-    return codes, largest * (1 / _LARGEST_CODE)
+    def _round_blocks(self, number: Value, first: Value, targets: Pointer, row_scale: Pointer | None) -> None:
+        """Takes up to `LANES` blocks of a row in short passes, and reduces them all at once in between."""
+        rows, order = self.rows, step_columns(self.weights.format.bits).ravel().tolist()
+        count = minimum(LANES, rows.blocks - first)
+        values, halves = stack(rows.data.dtype, LANES * BLOCK), stack(np.int32, LANES * LANES)
+        halves.clear(LANES * LANES)
+        for index in loop(0, count):
+            block = rows.block(number, first + index)
+            (values + index * BLOCK).store(block)
+            if row_scale is None:
+                # As integers, NaN is the largest magnitude. The scale is then not finite, and neither is any product.
+                (halves + index * LANES).store(maximum(*abs(block).view(np.int32).split(2)))
+        if row_scale is None:
+            largest = reduce_each(load_vectors(halves, LANES), maximum).view(np.float32)
+            scales, factors = (
+                largest * (1 / _LARGEST_CODE),
+                spilled(_LARGEST_CODE / maximum(_SMALLEST_MAGNITUDE, largest)),
+            )
+        else:
+            scales = (row_scale + number).load().splat(LANES)
+        for index in loop(0, count):
+            block = (values + index * BLOCK).load(BLOCK)
+            codes = round_to_int(block * (factors + index).load()) if row_scale is None else block.astype(np.int32)
+            (targets + index * rows.height)["codes"].store(codes.astype(np.int8).shuffle(order))
+            (halves + index * LANES).store(add_all(codes.split(2)))
+        totals = reduce_each(load_vectors(halves, LANES))
+        fields = {"start": totals * -self.offset, "scale": scales, "sum": totals.astype(np.float32) * scales}
+        sources = {name: spilled(lanes) for name, lanes in fields.items()}
+        for index in loop(0, count):
+            for name, source in sources.items():
+                (targets + index * rows.height)[name].store((source + index).load())

@@ -133,9 +133,9 @@ class Block:
     def factor(self) -> Value:
         return constant(1, np.float32, LANES) if self.weights.format.zero == "shift" else self.scale()
 
-    def prefetch(self, blocks_ahead: Value, groups_ahead: Value) -> None:
+    def prefetch(self, blocks_ahead: Value, groups_ahead: Value, only_word: Value | None) -> None:
         bits = self.weights.format.bits
-        for word in range(bits):
+        for word in range(bits) if only_word is None else [only_word]:
             (self.words + blocks_ahead * (bits * LANES) + word * LANES).prefetch()
         for leaf in (self.weights.scale, self.weights.zero):
             if leaf is not None:

@@ -37,6 +37,6 @@ def test_splitting_heads(backend, pairs, dtype):
     suite.check_split_heads(backend, pairs, dtype)
 
 
-@pytest.mark.parametrize("rows", [1, 29])
+@pytest.mark.parametrize("rows", [1, 29, 67])
 def test_products_with_an_activation_and_a_residual(backend, rows):
     suite.check_fused_matmul(backend, rows)

@@ -12,7 +12,7 @@ from jquant_kernels.cpu.codegen.ffi import Frame
 from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.isa import LANES
 from jquant_kernels.cpu.codegen.pointers import Pointer, Variable, stack
-from jquant_kernels.cpu.codegen.tiles import Sums, load_vectors, store_vectors, sum_each
+from jquant_kernels.cpu.codegen.tiles import Sums, load_vectors, reduce_each, store_vectors
 from jquant_kernels.cpu.codegen.values import Value, ceil_div, maximum, minimum, multiply_add, where
 from jquant_kernels.cpu.codegen.vectors import exp, first_lanes, load_some, store_some, zeros
 from jquant_kernels.keyvalues import KeyValues
@@ -104,7 +104,7 @@ class SpanAttention(Attention):
                 store_vectors(unsummed + index * LANES, [row[0] for row in sums.values], LANES * LANES)
             for number in loop(0, self.queries):
                 square = load_vectors(unsummed + number * (LANES * LANES), LANES)
-                (products + number * _SPAN + start).store(sum_each(square))
+                (products + number * _SPAN + start).store(reduce_each(square))
 
     def _exponentiate(
         self, problem: Problem, query: Query, first: Value, count: Value, weights: Pointer, partial: Pointer

@@ -33,7 +33,8 @@ class Portable:
         features: what the processor must have, in LLVM's words.
         pieces: how many registers hold one vector.
         tile: the most rows and vectors of sums that a quantized matmul keeps at once.
-        float_tile: the same for products of floats.
+        bulk_rows: the rows of that tile when there are many: few enough that no sum leaves its register.
+        float_tile: the same as `tile`, for products of floats.
         signed_weights: whether `dot_products` reads weight bytes as signed.
         converts_halves: whether the processor widens float16.
     """
@@ -44,6 +45,7 @@ class Portable:
     features: ClassVar[tuple[str, ...]] = ()
     pieces: ClassVar[int] = 4
     tile: ClassVar[tuple[int, int]] = (2, 1)
+    bulk_rows: ClassVar[int] = 2
     float_tile: ClassVar[tuple[int, int]] = (4, 1)
     signed_weights: ClassVar[bool] = False
     converts_halves: ClassVar[bool] = False
@@ -123,6 +125,7 @@ class Avx2(Portable):
     features: ClassVar[tuple[str, ...]] = ("avx2", "fma", "f16c")
     pieces = 2
     tile = (4, 1)
+    bulk_rows = 4
     converts_halves = True
 
     def lookup_bytes(self, table: Pointer, indices: Value) -> Value:
@@ -151,6 +154,7 @@ class Avx512Vnni(_ByteDots, Avx2):
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
     pieces = 1
     tile = (8, 2)
+    bulk_rows = 6
     float_tile = (4, 4)
     dot_instruction = "x86.avx512.vpdpbusd.512"
 
@@ -165,6 +169,7 @@ class Avx512Vnni(_ByteDots, Avx2):
 class Neon(Portable):
     architectures = ("aarch64",)
     tile = (4, 1)
+    bulk_rows = 4
     converts_halves = True
 
     def lookup_bytes(self, table: Pointer, indices: Value) -> Value:

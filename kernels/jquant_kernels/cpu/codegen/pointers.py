@@ -95,6 +95,13 @@ def stack(dtype: DTypeLike, count: int = 1) -> Pointer:
     return Pointer(current().assign(room, at_entry=True), dtype, current())
 
 
+def spilled(vector: Value) -> Pointer:
+    """Puts a vector on the stack, where a loop can index it."""
+    room = stack(vector.dtype, vector.lanes)
+    room.store(vector)
+    return room
+
+
 def static(name: str, dtype: DTypeLike) -> Pointer:
     """A zeroed global of the module."""
     size = np.dtype(dtype).itemsize

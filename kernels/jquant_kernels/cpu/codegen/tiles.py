@@ -1,6 +1,6 @@
 """The float32 building blocks that plain matmuls and attention share."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -62,14 +62,14 @@ def transposing(target: Pointer, stride: int) -> Iterator[tuple[Value, Pointer]]
     store_vectors(target, rows, stride)
 
 
-def sum_each(vectors: Sequence[Value]) -> Value:
-    """One vector with the sum of each of `LANES` vectors."""
+def reduce_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
+    """One vector with the sum, or another reduction, of each of `LANES` vectors."""
     distance = 1
     while len(vectors) > 1:
         # Lanes that have this bit set go on with the second vector of each pair, and the others with the first.
         own = [lane + LANES * bool(lane & distance) for lane in range(LANES)]
         partner = [lane ^ distance for lane in own]
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [first.shuffle(own, second) + first.shuffle(partner, second) for first, second in pairs]
+        vectors = [combine(first.shuffle(own, second), first.shuffle(partner, second)) for first, second in pairs]
         distance *= 2
     return vectors[0]

@@ -28,7 +28,8 @@ _ROUNDER = 1.5 * 2**_MANTISSA_BITS
 _LOWEST_EXPONENT = -87.0
 # The first part has so few bits that its multiples are exact.
 _LOG_2_PARTS = (355 / 512, math.log(2) - 355 / 512)
-_NORMAL_TAIL = (1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530)
+# Fitted for the least greatest error of `x * normal_cdf(x)`.
+_NORMAL_TAIL = (6.09261857e-06, 4.35358382e-05, 5.25437438e-05, 3.26033581e-03, 2.11496011e-02, 4.98660564e-02, 1.0)
 
 
 def zeros() -> Value:
@@ -110,6 +111,14 @@ def vectors_along(width: Value) -> Iterator[tuple[Value, Value | int]]:
         yield whole, width - whole
 
 
+def vector_or_less(count: Value) -> Iterator[Value | int]:
+    """Branches once on whether `count` fills a vector, so that the body's loads and stores need not."""
+    with when(count >= LANES):
+        yield LANES
+    with when(count < LANES):
+        yield count
+
+
 def first_lanes(count: Value) -> Value:
     return lane_numbers() < maximum(minimum(count, LANES), 0).astype(np.int32)
 
@@ -143,12 +152,13 @@ def sigmoid(x: Value) -> Value:
 
 
 def normal_cdf(x: Value) -> Value:
-    """Within 2e-7, by formula 26.2.17 of Abramowitz and Stegun."""
-    fraction = 1 / multiply_add(abs(x), 0.2316419, 1)
-    series = constant(0, np.float32)
-    for coefficient in _NORMAL_TAIL:
-        series = multiply_add(series, fraction, coefficient / math.sqrt(2 * math.pi))
-    tail = series * fraction * exp(x * x * -0.5)
+    """The tail is half the -16th power of a polynomial, a form of Hastings' that needs no exponential."""
+    base = constant(_NORMAL_TAIL[0], np.float32)
+    for coefficient in _NORMAL_TAIL[1:]:
+        base = multiply_add(base, abs(x), coefficient)
+    for _ in range(4):
+        base *= base
+    tail = 0.5 / base
     return where(x > 0, 1 - tail, tail)
 
 
