@@ -9,10 +9,13 @@ import functools
 import hashlib
 import importlib.metadata
 import io
+import math
 import os
 import pickle
 import platform
+import secrets
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
 from inspect import signature
@@ -34,6 +37,9 @@ _OWN_PACKAGES = ("jquant", "jquant_kernels")
 _LIBRARIES = ("jax", "jaxlib", "flax", "llvmlite", "ml_dtypes", "numpy")
 _KEYED_MODULES = frozenset((*_OWN_PACKAGES, *_LIBRARIES, *sys.stdlib_module_names))
 _DISK = DiskCache("cpu-programs")
+# Keeps JAX from storing a second copy.
+_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
+_COMPILING = threading.Lock()
 _is_enabled = False
 
 with jax.core.eval_context():
@@ -63,6 +69,7 @@ def jit(function: Function, **options: Any) -> Function:
 class _Program:
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         self._jitted, self._name = jax.jit(function, **options), (function.__module__, function.__qualname__)
+        self._function, self._options = function, options
         self._parameters = list(signature(function).parameters)
         numbered = (self._parameters[index] for index in _several(options.get("static_argnums", ())))
         self._static = {*numbered, *_several(options.get("static_argnames", ()))}
@@ -89,7 +96,17 @@ class _Program:
     def _compile(self, key: bytes, args: Sequence[Any], kwargs: dict[str, Any]) -> jax.stages.Compiled:
         from jquant_kernels.cpu.codegen import targets
 
-        compiled = self._jitted.lower(*args, **kwargs).compile()
+        # A program from JAX's cache loses its machine code when it is serialized again. A new name is never found there.
+        twin = functools.wraps(self._function)(functools.partial(self._function))
+        twin.__name__ += f"_{secrets.token_hex(8)}"
+        lowered = jax.jit(twin, **self._options).lower(*args, **kwargs)
+        with _COMPILING:
+            threshold = jax.config.values[_THRESHOLD]
+            jax.config.update(_THRESHOLD, math.inf)
+            try:
+                compiled = lowered.compile()
+            finally:
+                jax.config.update(_THRESHOLD, threshold)
         if _source_has_changed():
             return compiled
         # A program that calls back into Python, or holds constants, cannot be kept.

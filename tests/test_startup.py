@@ -137,13 +137,18 @@ def test_a_full_disk_leaves_nothing_behind(cache, monkeypatch):
     assert not list((cache / "cpu-programs").iterdir())
 
 
-def run(home, *arguments):
+def python(home, code, *arguments, **variables):
     environment = os.environ | {"XDG_CACHE_HOME": str(home), "HOME": str(home), "JAX_PLATFORMS": "cpu"}
-    environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "XLA_FLAGS": ""}
-    command = [sys.executable, "-c", REPORTER, *map(str, arguments)]
+    environment |= {"PYTHONPATH": os.pathsep.join(sys.path), "XLA_FLAGS": "", **variables}
+    command = [sys.executable, "-c", code, *map(str, arguments)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert "Warning" not in done.stderr
+    return done
+
+
+def run(home, *arguments):
+    done = python(home, REPORTER, *arguments)
     modules, traced = json.loads(done.stderr.splitlines()[-1])
     return done.stdout, set(modules), traced
 
@@ -163,8 +168,24 @@ def test_the_main_job_imports_and_traces_only_what_it_needs(tmp_path):
     assert run(tmp_path / "file", *command)[0] == first
 
 
-def test_help_imports_no_large_library():
-    code = "import sys, jquant.cli; print(*sys.modules)"
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    modules = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
-    assert not {"jax", "numpy", "transformers", "huggingface_hub"} & set(modules.stdout.split())
+@pytest.mark.slow
+def test_a_program_in_the_cache_of_jax_can_be_kept(tmp_path):
+    code = """
+import jax, jquant
+from jquant import programs
+def wave(x):
+    return jax.numpy.sin(x) + 1
+jax.jit(wave)(0.0)
+for _ in range(2):
+    jax.clear_caches()
+    with jquant.cached_programs():
+        print(programs.jit(wave)(0.0))
+"""
+    settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    assert python(tmp_path, code, **settings).stdout.split() == ["1.0", "1.0"]
+    assert len(list(tmp_path.rglob("cpu-programs/*"))) == len(list(tmp_path.glob("jax/jit_wave*-cache"))) == 1
+
+
+def test_help_imports_no_large_library(tmp_path):
+    modules = python(tmp_path, "import sys, jquant.cli; print(*sys.modules)").stdout.split()
+    assert not {"jax", "numpy", "transformers", "huggingface_hub"} & set(modules)
