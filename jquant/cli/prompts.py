@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -61,4 +62,8 @@ def _parsed(number: int, line: str) -> Line:
         prompt = fields.pop(named[0])
     if not isinstance(prompt, str | list) or not prompt:
         raise InputError(f"Line {number} has the prompt {json.dumps(prompt):.60}; give a text or a list of messages.")
+    for role in (message["role"] for message in prompt if isinstance(message, dict) and "role" in message):
+        # Chat templates pass over a role that they do not know, or copy it for a model that never saw it.
+        if not (isinstance(role, str) and re.fullmatch("[a-z_]+", role)):
+            raise InputError(f"Line {number} has the role {role!r:.30}; write it like user, assistant or system.")
     return Line(number=number, value=value, prompt=prompt, fields=fields)

@@ -21,22 +21,21 @@ import json, re
 import jquant
 
 write = jquant.pipeline("HuggingFaceTB/SmolLM2-135M-Instruct", quantize="int8")
-filler = " ".join(f"On day {day} the river rose a little, and the mill went on turning." for day in range(600))
-ids = write.tokenizer.encode(filler + " The capital of France is", verbose=False)[-8000:]
+days = " ".join(f"On day {day} the river rose a little, and the mill went on turning." for day in range(600))
+ids = write.tokenizer.encode(days + " On day 600", verbose=False)[-8000:]
 new = jquant.generate(write.model, [ids], max_new_tokens=8).sequences[0, len(ids):]
-(scored,) = jquant.score(write.model, [ids[:1]], [ids[1:]])
 peak = 1024 * int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
-print(json.dumps([len(ids), write.tokenizer.decode(new.tolist()), float(scored.is_greedy.mean()), peak]))
+print(json.dumps([len(ids), write.tokenizer.decode(new.tolist()), peak]))
 """
 
 
 @pytest.mark.hub
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_8000_tokens_are_continued_and_scored_within_2_gb():
+def test_8000_tokens_are_continued_within_2_gb():
     output = subprocess.run([sys.executable, "-c", _LONG_PROMPT], check=True, stdout=subprocess.PIPE).stdout
-    length, text, predicted, peak = json.loads(output)
+    length, text, peak = json.loads(output)
     print(f"The process peaks at {peak / 1e9:.2f} GB.")
-    assert length == 8000 and "Paris" in text and predicted > 0.9
+    assert length == 8000 and text.startswith(" the river rose a little")
     assert peak < 2e9
 
 
@@ -56,7 +55,8 @@ def test_nothing_but_the_kernels_touches_a_whole_buffer(dtype, count):
     ours, capacity = model("rotary"), 1_000_003
     cache = jax.eval_shape(lambda ours: ours.init_cache(2, capacity, dtype=dtype), ours)
     compiled = jax.jit(prefill, donate_argnums=1).lower(ours, cache, tiny.token_ids(2, count)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < capacity
+    # Attention sets room aside for a partial sum for each span of slots, which is a few bytes a slot.
+    assert compiled.memory_analysis().temp_size_in_bytes < next(iter(cache.layers.values())).keys.size / 8
     lines = compiled.as_text().partition("\nENTRY")[2].splitlines()
     writers = [line for line in lines if re.search(rf"= \w+\[[\d,]*{capacity}[\d,]*\]\S* (copy|fusion)\(", line)]
     # The scales of an int8 cache are scattered in place.

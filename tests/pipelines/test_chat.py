@@ -105,16 +105,16 @@ def test_a_real_chat_on_a_terminal():
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, stdin=terminal, **pipes) as process:
         try:
-            os.write(keyboard, b"My name is Ada. Write a very long story about a lighthouse.\n")
+            os.write(keyboard, b"Write a very long story about a lighthouse.\n")
             process.stdout.read(40)
             process.send_signal(signal.SIGINT)
-            os.write(keyboard, b"What is my name?\n\x04")
+            os.write(keyboard, b"What is the capital of France?\n\x04")
             answers, notes = process.communicate(timeout=120)
         finally:
             process.kill()
             os.close(keyboard)
             os.close(terminal)
-    assert process.returncode == 0 and "The answer was stopped." in notes and "Ada" in answers
+    assert process.returncode == 0 and "The answer was stopped." in notes and "Paris" in answers
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,7 @@ def test_records_bring_their_own_options(folder, pipeline):
         ('{"prompt": "a"}\n\n{"prompt": "b"', "Line 3 is not JSON"),
         ('{"question": "a"}', "Line 1 has the fields question"),
         ('{"prompt": "a", "text": "b"}', "exactly one of"),
+        ('{"messages": [{"role": "User", "content": "a"}]}', "Line 1 has the role 'User'"),
         ('{"prompt": null}', "Line 1 has the prompt null"),
         ('{"messages": [{"role": "user"}]}', "Line 1: A prompt must be"),
         ('\n{"prompt": "a", "max_new_tokens": "9"}', "Line 2: max_new_tokens must be"),
