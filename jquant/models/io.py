@@ -19,6 +19,7 @@ class StackInputs:
     values: their embeddings, or the samples or features of a stack of speech.
     mask: `[B, T]` booleans, false for padding.
     lengths: `[B]`, the length of each whole sequence, if more of it follows in later calls.
+    spans: `[B, T, 2]`, the first slot and the end of each token's text, if an encoder's rows hold several each.
     shift_behind: if set, the stack sees this token and then all of `ids` but the last.
     """
 
@@ -28,6 +29,7 @@ class StackInputs:
     position_ids: jax.Array | None = None
     token_type_ids: jax.Array | None = None
     lengths: jax.Array | None = None
+    spans: jax.Array | None = None
     shift_behind: int | None = dataclasses.field(default=None, metadata={"static": True})
 
 

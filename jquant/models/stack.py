@@ -86,6 +86,7 @@ class Stack(nnx.Module):
             starts=starts,
             lengths=lengths,
             positions=positions,
+            spans=inputs.spans,
             extents=lengths if inputs.position_ids is None else positions.max(1) + 1,
         )
         if cache is not None:

@@ -45,13 +45,20 @@ class SelfAttention(nnx.Module):
         queries, seen = jquant_kernels.split_heads(heads, spec.num_kv_heads, rotation, *cached, backend=context.backend)
         if context.buffers is not None:
             context.buffers[self.slot] = seen
-        options = AttentionOptions(scale=_scale(spec), causal=spec.causal, window=spec.window, soft_cap=spec.soft_cap)
+        options = AttentionOptions(
+            scale=_scale(spec),
+            causal=spec.causal,
+            window=spec.window,
+            soft_cap=spec.soft_cap,
+            packed=context.spans is not None,
+        )
         bias = context.shared_bias
         if bias is None:
             distances = slot_distances(context, starts, count, seen.capacity)
             bias = self.position.score_bias(distances, queries * options.scale)
         # Padding comes last, so causality alone hides it.
         ends = starts + count if spec.causal else context.lengths
+        ends = ends if context.spans is None else context.spans
         mixed = jquant_kernels.attention(queries, seen, ends, options, bias=bias, backend=context.backend)
         return self.output.finish(mixed.reshape(batch, count, -1), residual)
 

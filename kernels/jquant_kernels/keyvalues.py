@@ -48,12 +48,15 @@ class AttentionOptions:
     Attributes:
         causal: whether a query sees only slots up to its own.
         window: a query sees slots less than this far behind it, its own included.
+        packed: whether a row holds several sequences, one after another. Query `t` then stands at slot `t`, and `ends`
+            is `[B, T, 2]`: the first slot and the end of each query's sequence.
     """
 
     scale: float
     causal: bool = True
     window: int | None = None
     soft_cap: float | None = None
+    packed: bool = False
 
     def __post_init__(self) -> None:
         for name, value in (("window", self.window), ("soft_cap", self.soft_cap)):

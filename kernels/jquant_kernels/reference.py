@@ -210,4 +210,7 @@ def read_cache(cache: KeyValues, dtype: DTypeLike) -> tuple[jax.Array, jax.Array
 def cache_mask(offsets: jax.Array, ends: jax.Array, capacity: int, options: AttentionOptions) -> jax.Array:
     """`[B, T, S]`: the filled slots that the queries at `ends[b] + offsets[t]` see."""
     slots = jnp.arange(capacity)
+    if options.packed:
+        own = ends.shape[1] + offsets
+        return visible(own, slots, options) & (ends[:, own, :1] <= slots) & (slots < ends[:, own, 1:])
     return visible(ends[:, None] + offsets, slots, options) & (slots < ends[:, None, None])

@@ -25,7 +25,7 @@ class QuestionAnswering(SpanReading):
                 raise InputError(f"Pair {number} needs both a question and a text to find the answer in.")
         windows = [(index, window) for index, document in enumerate(documents) for window in document.windows]
         best: dict[int, tuple[float, Span]] = {}
-        for row, logits in self.run([window.row for _, window in windows], self._edge_logits):
+        for row, logits in self.logits([window.row for _, window in windows]):
             index, window = windows[row]
             inside = logits[window.positions]
             first, last = _best_span(inside, max_answer_tokens)
@@ -41,10 +41,6 @@ class QuestionAnswering(SpanReading):
                 )
         answers = [best[index][1] for index in range(len(pairs))]
         return answers[0] if single else answers
-
-    def _edge_logits(self, *inputs: np.ndarray, **named: Any) -> np.ndarray:
-        output = self.model(*inputs, **named)
-        return np.stack([np.asarray(output.start_logits), np.asarray(output.end_logits)], axis=-1)
 
 
 def _best_span(logits: np.ndarray, most_tokens: int) -> tuple[int, int]:

@@ -21,7 +21,7 @@ class Label:
 class _Scoring(Reading):
     def _item_logits(self, items: Sequence[str | Pair], truncate: bool) -> list[np.ndarray]:
         cut_at = modules.length_limit(self) or (self.max_length if truncate else None)
-        logits = dict(self.run(self.tokenize(items, cut_at), self.logits))
+        logits = dict(self.logits(self.tokenize(items, cut_at)))
         return [logits[index] for index in range(len(items))]
 
 

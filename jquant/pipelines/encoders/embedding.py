@@ -46,7 +46,7 @@ class Embedding(Reading):
         rows = self.tokenize([self._cased(prefix + text) for text in items], cut_at)
         prompt_length = self._prompt_length(prefix)
         vectors = np.empty((len(items), width), np.float32)
-        for index, states in self.run(rows, self._hidden_states):
+        for index, states in self.states(rows):
             vector = pool(states, prompt_length)
             for step in steps:
                 vector = step(vector)
@@ -64,11 +64,6 @@ class Embedding(Reading):
     @property
     def _settings(self) -> dict[str, Any]:
         return self.read_json("config_sentence_transformers.json")
-
-    def _hidden_states(self, *inputs: np.ndarray, **named: Any) -> Any:
-        if self.model.encoder is None:
-            return self.model(*inputs, logits_to_keep=1).last_hidden_state
-        return self.model.encode(*inputs, **named).last_hidden_state
 
     def _prompt(self, name: str | None, prompt: str | None) -> str:
         if prompt is not None:

@@ -36,7 +36,7 @@ class MaskFilling(Reading):
                 where = " within the model's length" if mask and mask in text else ""
                 raise InputError(f"Text {number} has no {mask}{where}; put one where a word is to be guessed.")
         results: list[list[list[Candidate]]] = [[] for _ in items]
-        for index, states in self.run(rows, lambda *a, **k: self.model.encode(*a, **k).last_hidden_state):
+        for index, states in self.states(rows):
             # Logits for every position of a batch would take gigabytes.
             logits = np.asarray(_head(self.model.anonymous(), states[filled(masks[index])]))
             scores = scipy.special.softmax(check_finite(logits[: len(masks[index])]), axis=-1)

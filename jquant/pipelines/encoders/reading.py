@@ -2,16 +2,22 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from jquant.errors import InputError
+from jquant.models import Output
 from jquant.pipelines.base import Pipeline, as_items, check_finite, check_text, is_text
-from jquant.pipelines.batching import batches
+from jquant.pipelines.batching import Batch, batches
+from jquant.pipelines.encoders import packing
 
 Pair: TypeAlias = tuple[str, str]
+# Reading these waits for a batch that has been started.
+_Results: TypeAlias = Iterator[tuple[int, np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,23 +55,53 @@ class Reading(Pipeline):
                 )
         return [Row(ids=ids, types=kinds) for ids, kinds in zip(encoded["input_ids"], types, strict=True)]
 
-    def run(self, rows: Sequence[Row], forward: Callable[..., Any]) -> Iterator[tuple[int, np.ndarray]]:
-        """Each row's index, and its share of the array that `forward` makes of a batch of the model's inputs."""
-        ids, types = [row.ids for row in rows], [row.types for row in rows]
-        with self.progress_bar(len(rows), "texts") as bar:
-            for batch in batches([len(row) for row in ids], self.batch_size, self.model.backend):
-                extra = {"token_type_ids": batch.pad(types)} if self._has_types and types[0] is not None else {}
-                results = np.asarray(forward(batch.pad(ids), batch.mask(ids), **extra), np.float32)
-                for index, result in zip(batch.indices, results, strict=False):
-                    yield index, check_finite(result[: len(ids[index])] if result.ndim > 1 else result)
-                bar.update(len(batch.indices))
+    def states(self, rows: Sequence[Row]) -> Iterator[tuple[int, np.ndarray]]:
+        """Each row's index and its last hidden states `[T, D]`, those of the encoder if there is one."""
+        return self._run(rows, labelled=False)
 
-    def logits(self, *inputs: np.ndarray, **named: Any) -> Any:
-        return self.model(*inputs, **named).logits
+    def logits(self, rows: Sequence[Row]) -> Iterator[tuple[int, np.ndarray]]:
+        """Each row's index and its logits: `[labels]`, `[T, labels]`, or `[T, 2]` for the edges of a span."""
+        return self._run(rows, labelled=True)
 
     def labels(self, count: int) -> list[str]:
         names = self.config.get("id2label") or {}
         return [str(names.get(str(index), f"LABEL_{index}")) for index in range(count)]
+
+    def _run(self, rows: Sequence[Row], *, labelled: bool) -> Iterator[tuple[int, np.ndarray]]:
+        ids = [row.ids for row in rows]
+        types = [row.types for row in rows if row.types is not None and self._has_types] or None
+        start = self._packed if packing.can_pack(self.model, labelled=labelled) else self._padded
+        with self.progress_bar(len(rows), "texts") as bar:
+            # The next batch is started before this one is read, so that the device never waits for the host.
+            for results, _ in itertools.pairwise(itertools.chain(start(ids, types, labelled), [iter(())])):
+                for index, result in results:
+                    yield index, check_finite(result)
+                    bar.update()
+
+    def _packed(self, ids: list[list[int]], types: list[list[int]] | None, labelled: bool) -> Iterator[_Results]:
+        is_pooled = labelled and getattr(self.model.spec.head, "pooling", None) is not None
+
+        def read(pack: packing.Pack, output: jax.Array) -> _Results:
+            for index, result in zip(pack.indices, pack.split(np.asarray(output, np.float32)), strict=True):
+                yield index, result[0] if is_pooled else result
+
+        return itertools.starmap(read, packing.run_packs(self.model, ids, types, self.batch_size, labelled=labelled))
+
+    def _padded(self, ids: list[list[int]], types: list[list[int]] | None, labelled: bool) -> Iterator[_Results]:
+        def read(batch: Batch, output: Output) -> _Results:
+            if output.start_logits is not None and output.end_logits is not None and labelled:
+                results = np.stack([np.asarray(output.start_logits), np.asarray(output.end_logits)], axis=-1)
+            else:
+                results = np.asarray(output.logits if labelled else output.last_hidden_state, np.float32)
+            for index, result in zip(batch.indices, results, strict=False):
+                yield index, result[: len(ids[index])] if result.ndim > 1 else result
+
+        forward: Callable[..., Output] = self.model
+        if not labelled:
+            forward = self.model.encode if self.model.encoder else functools.partial(self.model, logits_to_keep=1)
+        for batch in batches([len(row) for row in ids], self.batch_size, self.model.backend):
+            extra = {} if types is None else {"token_type_ids": batch.pad(types)}
+            yield read(batch, forward(batch.pad(ids), batch.mask(ids), **extra))
 
     @functools.cached_property
     def _has_types(self) -> bool:

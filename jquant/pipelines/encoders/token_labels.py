@@ -23,7 +23,7 @@ class TokenLabelling(SpanReading):
         items, single = as_items(texts, is_text, "a text")
         documents = [self.document(text) for text in items]
         rows = [window.row for document in documents for window in document.windows]
-        outputs = dict(self.run(rows, self.logits))
+        outputs = dict(self.logits(rows))
         in_order = (outputs[index] for index in range(len(rows)))
         results = [self._words(document, in_order) for document in documents]
         if group:

@@ -76,7 +76,9 @@ def _attention(
     batch, kv_heads, capacity, head_dim = cache.keys.shape
     if queries.ndim != 4 or queries.shape[::3] != (batch, head_dim) or queries.shape[2] % kv_heads:
         raise OperandError(f"Queries of shape {queries.shape} do not fit a cache of shape {cache.keys.shape}.")
-    if ends.shape != (batch,):
+    if options.packed and ends.shape != (*queries.shape[:2], 2):
+        raise OperandError(f"ends has shape {ends.shape}; expected a first slot and an end for each packed query.")
+    if not options.packed and ends.shape != (batch,):
         raise OperandError(f"ends has shape {ends.shape}; expected one for each of {batch} sequences.")
     if queries.size == 0:
         return queries

@@ -211,6 +211,8 @@ class Attention(Call):
 
     def candidates(self, backend: Backend) -> Sequence[Kernel]:
         queries, cache, _, bias = self.operands
+        if self.options.packed and self.backend != "cpu":
+            raise Declined("only the CPU kernels read packed sequences")
         try:
             return backend.attention(queries, cache, self.options, bias)
         except Declined:

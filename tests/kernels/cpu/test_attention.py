@@ -39,6 +39,11 @@ def test_shapes(backend, count, heads, kv_heads, head_dim):
     checks.check_attention(backend, [130, 333], 333, heads, kv_heads, head_dim, jnp.float32, jnp.float16, count=count)
 
 
+@pytest.mark.parametrize(("lengths", "options"), [([1, 2], {"causal": False}), ([3, 70, 1, 9], {"window": 20})])
+def test_packed_sequences(backend, lengths, options):
+    suite.check_packed_attention(backend, lengths, **options)
+
+
 def test_narrow_queries(backend):
     checks.check_attention(backend, [45], 600, 6, 2, 64, jnp.bfloat16, jnp.bfloat16)
 

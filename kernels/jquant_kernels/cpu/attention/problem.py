@@ -27,6 +27,7 @@ class Attention(Handler):
     cache_dtype: np.dtype
     has_bias: bool
     has_soft_cap: bool
+    packed: bool = False
 
     @property
     def vectors(self) -> int:
@@ -100,7 +101,7 @@ class Problem:
         _, self.kv_heads, self.capacity = self.keys.shape
         frame.require((self.heads % self.kv_heads).equals(0), "the key heads must divide the query heads")
         frame.require(self.capacity < 1 << 31, "the cache has too many slots")
-        self.ends, _ = frame.operand("ends", np.int32, self.batch)
+        self.ends, _ = frame.operand("ends", np.int32, self.batch, *((self.count, 2) if kernel.packed else ()))
         bias_shape = (self.batch, self.heads, self.count, self.capacity)
         self.bias = frame.operand("bias", np.float32, *bias_shape)[0] if kernel.has_bias else None
         self.out, _ = frame.result("out", np.float32, *shape)
@@ -113,14 +114,21 @@ class Problem:
         position, member = divmod(minimum(number, self.queries_per_head - 1), self.group)
         head = kv_head * self.group + member
         offset = ((sequence * self.count + position) * self.heads + head) * self.kernel.head_dim
-        end = (self.ends + sequence).load().astype(np.int64)
-        slot, filled = end - self.count + position, maximum(minimum(end, self.capacity), 0)
+        start: Value | int
+        if self.kernel.packed:
+            span = self.ends + 2 * (sequence * self.count + position)
+            start, end = ((span + at).load().astype(np.int64) for at in range(2))
+            slot = position
+        else:
+            start, end = 0, (self.ends + sequence).load().astype(np.int64)
+            slot = end - self.count + position
+        filled = maximum(minimum(end, self.capacity), 0)
         bias_row = (sequence * self.heads + head) * self.count + position
         return Query(
             source=self.queries + offset,
             target=self.out + offset,
             bias=None if self.bias is None else self.bias + bias_row * self.capacity,
-            first=minimum(maximum(slot - self.window + 1, 0), filled),
+            first=minimum(maximum(maximum(slot - self.window + 1, start), 0), filled),
             end=minimum(maximum(slot + self.ahead + 1, 0), filled),
         )
 

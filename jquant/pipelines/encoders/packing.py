@@ -1,0 +1,95 @@
+"""Lays texts end to end in one row, so that an encoder computes almost no padding and compiles for few shapes."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jquant import programs, specs
+from jquant.generation.buckets import source_length
+from jquant.models import Transformer
+from jquant.models.io import StackInputs
+
+# Enough for full speed in the matmuls, while the activations still fit the processor's caches.
+_TOKENS = 512
+# How many texts are tried for the end of a row.
+_LOOKAHEAD = 64
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pack:
+    """The texts at `indices`, which lie from each of the `edges` to the next."""
+
+    indices: list[int]
+    edges: list[int]
+
+    @property
+    def width(self) -> int:
+        return source_length(self.edges[-1])
+
+    def join(self, items: Sequence[Sequence[int]]) -> np.ndarray:
+        """`[1, width]`: this pack's share of all `items`, with zeros behind it."""
+        row = np.zeros((1, self.width), np.int32)
+        row[0, : self.edges[-1]] = list(itertools.chain.from_iterable(items[index] for index in self.indices))
+        return row
+
+    def spans(self) -> np.ndarray:
+        """`[1, width, 2]`: where each token's text starts and ends. A token of padding is a text of its own."""
+        edges = np.array([*self.edges, *range(self.edges[-1] + 1, self.width + 1)], np.int32)
+        return np.stack([edges[:-1], edges[1:]], axis=-1).repeat(np.diff(edges), axis=0)[None]
+
+    def split(self, results: np.ndarray) -> list[np.ndarray]:
+        """Each text's share of `[1, width, ...]`."""
+        return [results[0, start:end] for start, end in itertools.pairwise(self.edges)]
+
+
+def packs(lengths: Sequence[int], most_texts: int) -> Iterator[Pack]:
+    """Packs that hold every text once. A text that is longer than a row has one to itself."""
+    upcoming, waiting = iter(range(len(lengths))), list[int]()
+    while waiting := waiting + list(itertools.islice(upcoming, _LOOKAHEAD + most_texts - len(waiting))):
+        indices, edges, skipped = list[int](), [0], []
+        for index in waiting:
+            if not indices or (len(indices) < most_texts and edges[-1] + lengths[index] <= _TOKENS):
+                indices.append(index)
+                edges.append(edges[-1] + lengths[index])
+            else:
+                skipped.append(index)
+        waiting = skipped
+        yield Pack(indices=indices, edges=edges)
+
+
+def can_pack(model: Transformer, *, labelled: bool) -> bool:
+    """Only the CPU's attention kernels skip the other texts of a row, and a mesh shares out rows."""
+    if model.backend != "cpu" or model.mesh is not None or model.encoder is None:
+        return False
+    reads_last = isinstance(getattr(model.spec.head, "pooling", None), specs.LastOccurrence)
+    return not labelled or (model.decoder is None and not reads_last)
+
+
+def run_packs(
+    model: Transformer, ids: Sequence[list[int]], types: Sequence[list[int]] | None, most_texts: int, *, labelled: bool
+) -> Iterator[tuple[Pack, jax.Array]]:
+    """Each pack, with `[1, width, ...]`: the encoder's states, or if `labelled` what the classifier makes of each."""
+    frontend = model.spec.encoder and model.spec.encoder.frontend
+    assert isinstance(frontend, specs.Tokens)
+    # Once, since walking the modules takes a small model a tenth as long as a row does.
+    weights, structure = jax.tree.flatten(model.anonymous())
+    for pack in packs([len(row) for row in ids], most_texts):
+        spans = pack.spans()
+        inputs = model.check_inputs(
+            pack.join(ids),
+            position_ids=np.arange(pack.width) - spans[..., 0] + frontend.first_position,
+            token_type_ids=None if types is None else pack.join(types),
+        )
+        yield pack, _run(structure, weights, inputs, spans, labelled)
+
+
+@functools.partial(programs.jit, static_argnums=(0, 4))
+def _run(structure: Any, weights: list[jax.Array], inputs: StackInputs, spans: jax.Array, labelled: bool) -> jax.Array:
+    model, inputs = jax.tree.unflatten(structure, weights), dataclasses.replace(inputs, spans=spans)
+    states = model.encoder(inputs, model.embedding, model.dtype, model.backend).last_hidden_state
+    return model.head(states) if labelled else states
