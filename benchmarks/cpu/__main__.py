@@ -38,9 +38,9 @@ def is_selected(row: Row, pattern: str) -> bool:
     return fnmatch.fnmatchcase(row.name, pattern) or fnmatch.fnmatchcase(row.work.name, pattern)
 
 
-def main() -> None:
+def main(words: list[str] | None = None) -> None:
     parser = _parser()
-    arguments, start = parser.parse_args(), time.perf_counter()
+    arguments, start = parser.parse_args(words), time.perf_counter()
     rows = [row for row in all_rows(arguments.model) if any(is_selected(row, name) for name in arguments.rows)]
     if unknown := [name for name in arguments.rows if not any(is_selected(row, name) for row in rows)]:
         parser.error(f"no row is named {unknown[0]}; see --list")
