@@ -22,6 +22,8 @@ from jquant_kernels.dispatch import calls, selection
 from jquant_kernels.samples import random_weight
 from tests.kernels.gpu import compiler
 from tests.kernels.tpu.lowering import CHIPS, assert_lowers_within_vmem
+from tests.sharding import accelerators
+from tests.sharding.workers import on_eight_devices
 
 PROMPT, CAPACITY = 128, 256
 
@@ -108,7 +110,7 @@ def largest_result(executable):
 def compiled_step(model, count):
     cache = jax.eval_shape(lambda model: model.init_cache(1, 64), model)
     # `compile_for` also dumps each kernel, which is slow. The tests of the kernels read those dumps.
-    sharding = jax.sharding.SingleDeviceSharding(compiler._device("sm_90"))
+    sharding = jax.sharding.SingleDeviceSharding(compiler.devices("sm_90")[0])
     shapes = jax.tree.map(lambda leaf: leaf.update(sharding=sharding), (model, cache, ids(count)))
     with compiler.targeting("sm_90"):
         return jax.jit(step).lower(*shapes).compile()
@@ -140,6 +142,33 @@ def test_a_long_prefill_uses_tensor_cores_without_spills():
 def test_plain_xla_does_copy_the_weights():
     model = abstract_model("llama", "int4", "reference")
     assert largest_result(compiled_step(model, 40)) >= smallest_matrix(model)
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("weights", ["float", "int8", "int4", "ordered"])
+def test_on_two_hoppers_a_block_has_two_all_reduces_and_gathers_no_weights(weights):
+    found, kernel_count, _ = on_eight_devices(accelerators.compiled_for_two_hoppers, "model=2", weights)
+    size, blocks = accelerators.MODEL, accelerators.MODEL.num_layers
+    assert kernel_count == (0 if weights == "float" else 4 * blocks + 2) + blocks
+    # One more sums the embedding's rows. What is gathered is one token's: its logits, and with an order its inputs.
+    assert [count for _, count in found.pop("all-reduce")] == [size.width] * (2 * blocks + 1)
+    inputs = [12 * size.head_dim, size.hidden] * blocks if weights == "ordered" else []
+    assert sorted(count for _, count in found.pop("all-gather")) == sorted([size.vocabulary, *inputs])
+    assert not found
+
+
+@pytest.mark.gpu_compiler
+def test_on_two_hoppers_fully_sharded_weights_are_gathered_packed():
+    found, _, packed_bytes = on_eight_devices(accelerators.compiled_for_two_hoppers, "fsdp=2", "int4")
+    gathered = sum(count * int(re.search(r"\d+", dtype)[0]) // 8 for dtype, count in found.pop("all-gather"))
+    assert gathered == pytest.approx(packed_bytes, rel=0.01) and not found
+
+
+@pytest.mark.slow
+def test_generation_on_a_mesh_lowers_for_tpu():
+    names, text = on_eight_devices(accelerators.lowered_for_tpus, "data=2,fsdp=2,model=2", "int4")
+    assert sum(name.startswith("jquant_matmul") for name in names) >= 5, names
+    assert {"jquant_lookup", "jquant_attention"} < set(names) and "stablehlo.all_reduce" in text
 
 
 def test_adapters_train_around_frozen_weights():

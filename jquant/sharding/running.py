@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from jquant.cache import Cache
+from jquant.errors import InputError
 from jquant.nn.layer import layers
 from jquant.nn.rounding import DynamicRounding
 from jquant.nn.weights import parts_of
@@ -32,6 +33,11 @@ class OnMesh:
     def run(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         if is_on_a_device():
             return method(*arguments, **options)
+        if not (current := jax.sharding.get_abstract_mesh()).empty and current != self.mesh.abstract_mesh:
+            raise InputError(
+                "The model is called under `jax.set_mesh` of a mesh that has other axes, or explicit ones. Call it "
+                "outside that, or under `jax.set_mesh(model.mesh)`."
+            )
         leaves, structure = jax.tree.flatten((arguments, options))
         arrays = [leaf if _is_array(leaf) else None for leaf in leaves]
         others = tuple(None if _is_array(leaf) else leaf for leaf in leaves)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 import jquant
+import jquant.generation
 from jquant.nn.layer import layers
 
 
@@ -93,13 +94,30 @@ def repeated_calls(folder, mesh, ids, count):
 
 
 def parts_called_alone(folder, mesh, ids):
-    """Under a caller's own mesh, whose axes are explicit."""
-    mesh = mesh and jax.make_mesh(tuple(mesh.values()), tuple(mesh))
-    model = load(folder, mesh, quantize="int8")
-    with jax.set_mesh(mesh):
+    """On a caller's own mesh, whose axes are explicit. The last result is a gradient."""
+    model = load(folder, mesh and jax.make_mesh(tuple(mesh.values()), tuple(mesh)), quantize="int8")
+    with jax.set_mesh(model.mesh):
         rows = model.embedding(ids)
-        states = model(inputs_embeds=np.nan_to_num(rows)).last_hidden_state
-        return jax.device_get([rows, model.head(states[0], model.embedding), model.embedding.attend(states[0, 0])])
+        states = np.nan_to_num(rows)
+        heads = [model.head(states[0], model.embedding), model.embedding.attend(states[0, 0])]
+        gradient = jax.grad(lambda x: model(inputs_embeds=x).logits.std())(states[:, :3])
+        return jax.device_get([rows, *heads, gradient])
+
+
+def called_under_explicit_axes(folder, ids):
+    mesh = jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:2])
+    with jax.set_mesh(mesh):
+        load(folder, mesh)(ids)
+
+
+def queued_and_reused(folder, mesh, prompts):
+    """Tokens from a queue of prompts, from a prompt that continues a cached one, and from prompt lookup."""
+    model, cache = load(folder, mesh), jquant.generation.PromptCache()
+    results = list(jquant.generation.generate_many(model, prompts, batch_size=2, max_new_tokens=4))
+    for prompt in (prompts[0], prompts[0] + prompts[1]):
+        results.append(jquant.generate(model, [prompt], max_new_tokens=4, prompt_cache=cache))
+    results.append(jquant.generate(model, [prompts[0] * 3], max_new_tokens=4, prompt_lookup_num_tokens=2))
+    return [np.asarray(result.sequences).tolist() for result in results], cache.reused
 
 
 def split_layer_called_alone(folder, mesh):

@@ -153,9 +153,20 @@ def test_the_embedding_and_the_head_can_be_called_alone():
         np.testing.assert_allclose(actual, wanted, rtol=0, atol=TOLERANCE, strict=True)
 
 
-def test_a_split_layer_cannot():
+def test_calls_that_cannot_work_say_what_to_do():
+    with pytest.raises(InputError, match=r"under `jax\.set_mesh\(model\.mesh\)`"):
+        on_eight_devices(jobs.called_under_explicit_axes, odd_llama(), tiny.token_ids(1, 2))
     with pytest.raises(InputError, match="call the model"):
         on_eight_devices(jobs.split_layer_called_alone, odd_llama(), "model=2")
+
+
+@slow
+def test_queues_kept_prompts_and_speculation():
+    prompts = [tiny.token_ids(length, seed=length).tolist() for length in (9, 3, 5)]
+    expected, found = (
+        on_eight_devices(jobs.queued_and_reused, odd_llama(), m, prompts) for m in (None, "data=2,model=2")
+    )
+    assert found == expected and found[1] > 0
 
 
 @slow
@@ -165,7 +176,9 @@ def test_pipelines():
         given = texts if options else [f"{text} [MASK]" for text in texts]
         expected, found = (on_eight_devices(jobs.piped, folder, m, given, **options or {}) for m in (None, EVERY_AXIS))
         if options is None:
-            expected, found = ([[guess.token for guess in guesses] for guesses in each] for each in (expected, found))
+            expected, found = (
+                [[guess.token for guess in guesses[0]] for guesses in each] for each in (expected, found)
+            )
         assert found == expected
 
 

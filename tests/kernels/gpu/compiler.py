@@ -98,7 +98,7 @@ def compile_for(architecture, function, *operands):
     """Compiles `function` for one of `CHIPS`. `operands` are pytrees of arrays or of `ShapeDtypeStruct`."""
     _architectures.add(architecture)
     assert len(_architectures) == 1, f"One process cannot compile for all of {_architectures}."
-    sharding = jax.sharding.SingleDeviceSharding(_device(architecture))
+    sharding = jax.sharding.SingleDeviceSharding(devices(architecture)[0])
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), operands)
     with tempfile.TemporaryDirectory() as folder, targeting(architecture):
         lowered = jax.jit(function).lower(*shapes)
@@ -135,7 +135,7 @@ def _read(path):
 
 
 @functools.cache
-def _device(architecture):
+def devices(architecture, count=1):
     chip = CHIPS[architecture]
     major, minor = chip.capability
     features = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
@@ -168,4 +168,4 @@ def _device(architecture):
             cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
             {" ".join(f"{name}: {value}" for name, value in facts.items())}
         }}"""
-    return topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1").devices[0]
+    return topologies.get_topology_desc(platform="cuda", target_config=description, topology=f"1x1x{count}").devices
