@@ -20,7 +20,7 @@ from jquant_kernels.cpu.codegen.isa import LANES, InstructionSet, host_instructi
 from jquant_kernels.cpu.codegen.vectors import FLOAT_DTYPES
 from jquant_kernels.cpu.float_matmul import StreamedMatmul, TiledMatmul
 from jquant_kernels.cpu.lookup import Lookup
-from jquant_kernels.cpu.matmul import Matmul
+from jquant_kernels.cpu.matmul import BULK_BANDS, Matmul
 from jquant_kernels.cpu.memory import Allocator
 from jquant_kernels.cpu.rowwise import Activate, Normalize
 from jquant_kernels.cpu.weights import Encoding
@@ -105,6 +105,7 @@ class CpuBackend(Backend):
             "cache_dtype": dtype,
             "has_bias": bias is not None,
             "has_soft_cap": options.soft_cap is not None,
+            "packed": options.packed,
         }
         queries_per_head = count * heads // cache.keys.shape[1]
         handler: Attention
@@ -112,6 +113,8 @@ class CpuBackend(Backend):
             handler = SpanAttention(queries=queries_per_head, **shared)
         else:
             widest = self.isa.float_tile[1] if head_dim <= _LARGEST_HEAD // 2 else 1
+            # A tile reads the keys of every sequence that it touches.
+            widest = min(widest, 2) if options.packed else widest
             handler = TiledAttention(width=min(widest, _power_of_two(-(-queries_per_head // LANES))), **shared)
         return [Kernel(handler.name, functools.partial(handler, options=options))]
 
@@ -161,7 +164,8 @@ class CpuBackend(Backend):
         elif may_round and weight.format.kind in ("int", "table"):
             inputs = "rounded"
         most_rows, width = self.isa.tile
-        height = min(most_rows, _power_of_two(x.shape[-2]))
+        is_bulk = x.shape[-2] >= BULK_BANDS * most_rows
+        height = self.isa.bulk_rows if is_bulk else min(most_rows, _power_of_two(x.shape[-2]))
         return Matmul(
             isa=self.isa,
             encoding=Encoding.of(weight),
@@ -169,6 +173,7 @@ class CpuBackend(Backend):
             height=height,
             # A single band waits for memory, which is fastest in one stream.
             width=1 if x.shape[-2] <= most_rows else width,
+            is_bulk=is_bulk,
             has_bias=has_bias,
             is_stack=weight.ndim == 3,
         )

@@ -25,7 +25,7 @@ from jquant_kernels.rowwise import Nonlinearity
 _CHUNK_BYTES = 256 << 10
 # A task is a few microseconds long, so that threads finish together.
 _BLOCKS_PER_TASK = 128
-_PREFETCH_BYTES = 4096
+_PREFETCH_BYTES = 8192
 # With this many bands to a strip, each need fetch only one word of each block of the next.
 BULK_BANDS = 8
 

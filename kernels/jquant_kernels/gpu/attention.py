@@ -26,6 +26,7 @@ _AXES = ("head", "split", "part")
 _ROWS = 64
 _SLOTS = 64
 _MOST_SPLITS = 32
+_MOST_BLOCKS = 65_535
 _LOG2_E = math.log2(math.e)
 # Finite, so that a row which has seen nothing yet stays free of NaN.
 _MASKED = -1e30
@@ -54,6 +55,8 @@ def candidates(target: Target, queries: jax.Array, cache: KeyValues, options: At
     kv_heads, stored = cache.keys.shape[1], cache.keys.dtype
     if count > 8 or count * heads // kv_heads > _ROWS:
         raise Declined(f"the GPU kernel is for decoding: up to 8 tokens, and {_ROWS} queries for a key head")
+    if batch * kv_heads > _MOST_BLOCKS:
+        raise Declined(f"an axis of CUDA's grid holds {_MOST_BLOCKS} key heads")
     if head_dim * stored.itemsize % 32 or head_dim % 16 or head_dim > 256:
         raise Declined(f"head_dim {head_dim} is not a multiple of 16 (32 for int8) up to 256")
     if cache.capacity % 8 or cache.capacity < _SLOTS:

@@ -6,7 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jquant_kernels import KeyValues, Nonlinearity, Normalization, QFormat, Rotation, reference, split_heads
+from jquant_kernels import (
+    AttentionOptions,
+    KeyValues,
+    Nonlinearity,
+    Normalization,
+    QFormat,
+    Rotation,
+    reference,
+    split_heads,
+)
 from jquant_kernels.samples import random_weight
 from tests.kernels import checks
 
@@ -84,6 +93,23 @@ def check_fused_matmul(backend, rows):
     np.testing.assert_allclose(actual, residual + product, atol=1e-6 * np.abs(product).max())
 
 
+def check_packed_attention(backend, lengths, **options):
+    """Each sequence gives what it gives alone. Spans that make no sense stay within the operands."""
+    edges = np.cumsum([0, *lengths], dtype=np.int32)
+    spans = np.stack([edges[:-1], edges[1:]], -1).repeat(lengths, 0)[None]
+    queries, keys, values = checks.normal((3, 1, edges[-1], 2, 22))
+    cache, alone = KeyValues.of(keys, values), AttentionOptions(scale=0.3, **options)
+    owner, slots = spans[0, :, 0], np.arange(edges[-1])
+    mask = (owner[:, None] == owner) & reference.visible(slots, slots, alone)
+    expected = reference.masked_attention(queries, cache.keys, cache.values, mask[None], alone, None)
+    packed = dataclasses.replace(alone, packed=True)
+    run = jax.jit(backend.attention(queries, cache, packed, None)[0].run)
+    np.testing.assert_allclose(run(queries, cache, spans, None), expected, atol=1e-5)
+    np.testing.assert_allclose(reference.attention(queries, cache, spans, None, packed), expected, atol=1e-5)
+    wild = np.random.default_rng(0).choice(np.array([-(2**31), -1, 3, 2**31 - 1], np.int32), spans.shape)
+    assert np.isfinite(run(queries, cache, wild, None)).all()
+
+
 def check_what_instruction_sets_differ_in(backend):
     check_extreme_bytes(backend)
     check_exact_rounded_matmul(backend, 5, TABLE)
@@ -102,6 +128,7 @@ def check_each_kernel(backend):
     check_normalize(backend, 3, centered=True)
     check_split_heads(backend, 20, jnp.float16 if backend.isa.converts_halves else jnp.float32)
     check_fused_matmul(backend, 3)
+    check_packed_attention(backend, [3, 70, 1, 9], causal=False)
     for count, cache_dtype in ((1, jnp.float16), (7, jnp.int8)):
         options = {"count": count, "bias": True, "soft_cap": 5.0}
         checks.check_attention(backend, [9, 300], 299, 6, 2, 22, jnp.float32, cache_dtype, **options)
