@@ -88,15 +88,16 @@ class _Program:
         traced_kwargs = {name: value for name, value in kwargs.items() if name not in self._static}
         leaves, structure = jax.tree.flatten((traced_args, traced_kwargs))
         call = (static, structure, tuple(map(_type_of, leaves)), _settings())
-        if (compiled := self._loaded.get(call, False)) is False:
-            key = _key(self._name, call)
-            compiled = self._loaded[call] = key and (_load(key, structure) or self._compile(key, args, kwargs))
+        if (compiled := self._loaded.get(call)) is None and call not in self._loaded:
+            if (key := _key(self._name, call)) is not None:
+                compiled = _load(key, structure) or self._compile(key, args, kwargs)
+            self._loaded[call] = compiled
         return compiled(*traced_args, **traced_kwargs) if compiled else self._jitted(*args, **kwargs)
 
     def _compile(self, key: bytes, args: Sequence[Any], kwargs: dict[str, Any]) -> jax.stages.Compiled:
         from jquant_kernels.cpu.codegen import targets
 
-        # A program from JAX's cache loses its machine code when it is serialized again. A new name is never found there.
+        # A program from JAX's cache loses its machine code if it is serialized again. No new name is found there.
         twin = functools.wraps(self._function)(functools.partial(self._function))
         twin.__name__ += f"_{secrets.token_hex(8)}"
         lowered = jax.jit(twin, **self._options).lower(*args, **kwargs)

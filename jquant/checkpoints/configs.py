@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from jquant.checkpoints import quick_config
 from jquant.checkpoints.files import Files, reading
 from jquant.errors import CheckpointError, ModelNotFoundError
 from jquant_kernels.disk_cache import DiskCache
@@ -26,12 +27,15 @@ TOKENIZER_SETTINGS = (
 )
 TEMPLATES_FOLDER = "additional_chat_templates"
 
-_RECORDS = DiskCache("tokenizers")
+_RECORDS = DiskCache("transformers")
 _is_only_user = False
 
 
 def own_transformers() -> None:
-    """For a process in which only jquant uses transformers: keeps it from importing PyTorch, and tokenizers from it."""
+    """For a process in which only jquant uses transformers.
+
+    It then imports no PyTorch, and is not imported at all for a config or tokenizer that is recorded on disk.
+    """
     global _is_only_user
     _is_only_user = True
 
@@ -69,6 +73,22 @@ def read_config(files: Files) -> dict[str, Any]:
 
 def with_defaults(config: dict[str, Any], model_type: str) -> Any:
     """`config` as transformers' config object for `model_type`, with old spellings translated."""
+    make_real = functools.partial(_real_config, config, model_type)
+    if not _is_only_user:
+        return make_real()
+    key = _record_key(quick_config, config, model_type)
+    if (stored := _RECORDS.read(key)) is not None:
+        return quick_config.QuickConfig(stored.decode(), make_real)
+    _RECORDS.write(key, quick_config.record_of(real := make_real()).encode())
+    return real
+
+
+def _record_key(reader: ModuleType, *parts: Any) -> bytes:
+    versions = [importlib.metadata.version(name) for name in ("transformers", "tokenizers", "jinja2")]
+    return repr((versions, Path(reader.__file__ or "").read_bytes(), parts)).encode()
+
+
+def _real_config(config: dict[str, Any], model_type: str) -> Any:
     try:
         return import_transformers().CONFIG_MAPPING[model_type].from_dict(dict(config))
     except Exception as error:
@@ -91,8 +111,7 @@ def load_tokenizer(files: Files) -> Any:
         return _load_real_tokenizer(files)
     from jquant.checkpoints import quick_tokenizer
 
-    versions = [importlib.metadata.version(name) for name in ("transformers", "tokenizers", "jinja2")]
-    basis = repr((versions, Path(quick_tokenizer.__file__).read_bytes(), files)).encode()
+    basis = _record_key(quick_tokenizer, files)
     key = basis + _tokenizer_content(files)
     if (stored := _RECORDS.read(key)) is not None:
         record = quick_tokenizer.Record(**json.loads(stored))

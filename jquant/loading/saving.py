@@ -84,7 +84,7 @@ def convert(
     shard_bytes: int = SHARD_BYTES,
     progress: bool | None = None,
 ) -> list[Path]:
-    """Does what `load` and `save` do, holding only one layer and one shard at a time. Gives the files it wrote.
+    """Does what `load` and `save` do, holding only one layer and two shards at a time. Gives the files it wrote.
 
     Args:
         calibration: as for `load`. This alone needs the whole float model in memory.

@@ -19,6 +19,7 @@ from jquant.quantization.ranges import fit_ranges
 from jquant.quantization.recipes import Extremes, Recipe
 from jquant.quantization.rescaling import UNSCALED, Rescaling
 from jquant_kernels import QArray
+from jquant_kernels.bits import AnyArray
 
 # Two slab sizes serve every matrix, so a recipe compiles at most twice.
 _LARGE_SLAB, _SMALL_SLAB = 1 << 17, 1 << 15
@@ -38,8 +39,8 @@ class _Groups(NamedTuple):
     """`values` is `[count, group_size]`. `importance` and `columns` hold one row's groups, and `rows` is `[N]`."""
 
     values: np.ndarray
-    importance: np.ndarray
-    columns: np.ndarray
+    importance: AnyArray
+    columns: AnyArray
     rows: np.ndarray
 
 
@@ -78,7 +79,7 @@ def quantize_array(
     weights = np.pad(_relative(None if along_output else importance, width), (0, -width % size))
     columns = np.pad(rescaling.columns if rescaling.columns is not None else _ones(width), (0, -width % size), "edge")
     rows = rescaling.rows if rescaling.rows is not None else _ones(1)
-    groups = _Groups(*(array.reshape(-1, size) for array in (matrix, weights, columns)), rows)
+    groups = _Groups(matrix.reshape(-1, size), weights.reshape(-1, size), columns.reshape(-1, size), rows)
     rounded = functools.partial(_round, groups, bounds, recipe)
     codes, scale, zero, largest = rounded(np.dtype(recipe.scale_dtype))
     if np.isnan(largest):
@@ -133,7 +134,7 @@ def _round(
 
 def _round_slabs(
     matrix: _Groups, bounds: Bounds, recipe: Recipe, scale_dtype: np.dtype
-) -> Iterator[tuple[int, tuple[jax.Array, ...]]]:
+) -> Iterator[tuple[int, tuple[Any, ...]]]:
     """Each slab's first group and results, which may overlap. The device works a few slabs ahead of the caller."""
     groups, (per_row, size) = matrix.values, matrix.importance.shape
     weights = _LARGE_SLAB if groups.size > _LARGE_SLAB // 2 else _SMALL_SLAB
@@ -146,7 +147,7 @@ def _round_slabs(
         jax.device_put(np.tile(array.T, count // per_row + 1)[:, :count])
         for array in (matrix.importance, matrix.columns)
     )
-    pending: collections.deque[tuple[int, tuple[jax.Array, ...]]] = collections.deque()
+    pending: collections.deque[tuple[int, tuple[Any, ...]]] = collections.deque()
     for start in range(0, len(groups), step):
         slab = groups[start : start + count]
         if len(slab) < count:
@@ -170,7 +171,7 @@ def _round_groups(
     groups = lax.optimization_barrier(_transposed(slab.values.astype(jnp.float32)) * slab.rows * slab.columns)
     count = groups.shape[1]
     low, high = (groups.min(0), groups.max(0)) if bounds is None else (jnp.full(count, end) for end in bounds)
-    exact, zero = fit_ranges(groups, jnp.asarray(slab.importance), low, high, recipe)
+    exact, zero = fit_ranges(groups, slab.importance, low, high, recipe)
     scale = exact.astype(scale_dtype)
     if zero is not None:
         zero = zero.astype(scale_dtype if recipe.format.zero == "shift" else code_dtype(recipe))

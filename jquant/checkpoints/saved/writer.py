@@ -5,6 +5,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,7 @@ from jquant.nn.weights import parts_of
 from jquant_kernels import Activations
 
 SHARD_BYTES = 256 << 20
-_FIRST_SHARD_BYTES = 48 << 20
+_FIRST_SHARD_BYTES = 32 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,12 +111,16 @@ def _tensors(layers: Iterable[ReadyLayer], quantized: dict[str, LayerEntry]) -> 
 
 
 def _write_shards(staging: Path, tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int) -> dict[str, str]:
-    shards: dict[str, str] = {}
-    for number, shard in enumerate(_grouped(tensors, shard_bytes), 1):
-        name = f"jquant-{number:05}.safetensors"
-        shards[name] = _write_shard(staging / name, shard)
-        shard.clear()
-    return shards
+    """Each shard is written while the next is made."""
+    digests: dict[str, Future[str]] = {}
+    with ThreadPoolExecutor(1) as pool:
+        for number, shard in enumerate(_grouped(tensors, shard_bytes), 1):
+            for earlier in digests.values():
+                earlier.result()
+            name = f"jquant-{number:05}.safetensors"
+            digests[name] = pool.submit(_write_shard, staging / name, shard)
+            del shard
+    return {name: digest.result() for name, digest in digests.items()}
 
 
 def _grouped(tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int) -> Iterator[dict[str, np.ndarray]]:
@@ -123,7 +128,7 @@ def _grouped(tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int) -> Ite
     shard: dict[str, np.ndarray] = {}
     size = written = 0
     for name, array in tensors:
-        if shard and size + array.nbytes > min(shard_bytes, max(_FIRST_SHARD_BYTES, written // 8)):
+        if shard and size + array.nbytes > min(shard_bytes, max(_FIRST_SHARD_BYTES, written // 16)):
             yield shard
             shard, size, written = {}, 0, written + size
         # The library writes an array's memory as it lies.

@@ -1,11 +1,14 @@
-"""The stand-in that the command line uses must answer exactly as transformers' tokenizer does."""
+"""The stand-ins that the command line uses must answer exactly as transformers' objects do."""
 
 import platformdirs
 import pytest
+import transformers
 
 from jquant.checkpoints import configs
 from jquant.checkpoints.files import Files
+from jquant.checkpoints.quick_config import QuickConfig
 from jquant.checkpoints.quick_tokenizer import QuickTokenizer
+from jquant.converters import FAMILIES
 from tests.pipelines import checkpoints
 
 TEXTS = ["a b.", "  Où est-il ?\n\n", "<s>a</s> [MASK] <|endoftext|>", "日本語 🙂 isn't , so"]
@@ -93,6 +96,15 @@ def test_chat_templates_answer_alike_and_an_edit_is_seen(tmp_path):
 def test_tokenizers_written_in_python_stay_as_they_are(tmp_path):
     checkpoints.marian_tokenizer().save_pretrained(tmp_path)
     assert [type(each).__name__ for each in loaded_twice(tmp_path)] == ["MarianTokenizer"] * 2
+
+
+@pytest.mark.parametrize("model_type", sorted(set(FAMILIES) & set(transformers.CONFIG_MAPPING)))
+def test_a_recorded_config_answers_alike(model_type):
+    real, quick = (configs.with_defaults({"id2label": {"0": "a"}, "odd": [1.5, None]}, model_type) for _ in range(2))
+    assert isinstance(quick, QuickConfig) and vars(quick)["odd"] == [1.5, None]
+    for name in (*vars(real), *real.attribute_map, "head_dim", "layer_types", "num_labels", "text_config", "other"):
+        assert getattr(quick, name, "absent") == getattr(real, name, "absent"), name
+    assert configs.with_defaults({"odd": 2}, model_type).odd == 2
 
 
 @pytest.mark.hub
