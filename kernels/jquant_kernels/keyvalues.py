@@ -50,6 +50,7 @@ class AttentionOptions:
         window: a query sees slots less than this far behind it, its own included.
         packed: whether a row holds several sequences, one after another. Query `t` then stands at slot `t`, and `ends`
             is `[B, T, 2]`: the first slot and the end of each query's sequence.
+        may_round: whether a CPU kernel may multiply in 16-bit integers, which is about as exact as float16.
     """
 
     scale: float
@@ -57,6 +58,7 @@ class AttentionOptions:
     window: int | None = None
     soft_cap: float | None = None
     packed: bool = False
+    may_round: bool = False
 
     def __post_init__(self) -> None:
         for name, value in (("window", self.window), ("soft_cap", self.soft_cap)):

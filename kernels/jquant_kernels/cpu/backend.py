@@ -13,6 +13,7 @@ from jquant_kernels.backend import Backend, Declined, Kernel
 from jquant_kernels.cpu import layout
 from jquant_kernels.cpu.attention.append import Append
 from jquant_kernels.cpu.attention.problem import Attention
+from jquant_kernels.cpu.attention.rounded import RoundedAttention
 from jquant_kernels.cpu.attention.spans import SpanAttention
 from jquant_kernels.cpu.attention.split import SplitHeads
 from jquant_kernels.cpu.attention.tiled import TiledAttention
@@ -32,6 +33,10 @@ _ALLOCATOR = Allocator()
 _CACHE_DTYPES = (*FLOAT_DTYPES, np.dtype(np.int8))
 _MOST_FLOAT32_ROWS = 32
 _MOST_SPAN_QUERIES = 8
+# So few tokens get the very bits of decoding them one by one, which speculation needs: rounding magnifies a last bit.
+_MOST_STEPS = 15
+# With less, rounding the keys and values costs what it saves.
+_FEWEST_ROUNDED_QUERIES, _FEWEST_ROUNDED_SLOTS = 64, 256
 # Attention keeps its tiles on the stack, of which a thread may have only 512 KiB.
 _LARGEST_HEAD = 512
 
@@ -93,29 +98,13 @@ class CpuBackend(Backend):
         self, queries: jax.Array, cache: KeyValues, options: AttentionOptions, bias: jax.Array | None
     ) -> Sequence[Kernel]:
         _require_float(queries.dtype)
-        _, count, heads, head_dim = queries.shape
+        head_dim = queries.shape[3]
         dtype, is_scaled = np.dtype(cache.keys.dtype), [cache.key_scale is not None, cache.value_scale is not None]
         if dtype not in _CACHE_DTYPES or cache.values.dtype != dtype or is_scaled != [dtype == np.int8] * 2:
             raise Declined("CPU attention reads float32, float16, bfloat16 and scaled int8 caches")
         if head_dim > _LARGEST_HEAD or 0 in (queries.size, cache.keys.size):
             raise Declined(f"CPU attention takes heads of 1 to {_LARGEST_HEAD} features, and no empty operand")
-        shared: dict[str, Any] = {
-            "isa": self.isa,
-            "head_dim": head_dim,
-            "cache_dtype": dtype,
-            "has_bias": bias is not None,
-            "has_soft_cap": options.soft_cap is not None,
-            "packed": options.packed,
-        }
-        queries_per_head = count * heads // cache.keys.shape[1]
-        handler: Attention
-        if queries_per_head <= _MOST_SPAN_QUERIES:
-            handler = SpanAttention(queries=queries_per_head, **shared)
-        else:
-            widest = self.isa.float_tile[1] if head_dim <= _LARGEST_HEAD // 2 else 1
-            # A tile reads the keys of every sequence that it touches.
-            widest = min(widest, 2) if options.packed else widest
-            handler = TiledAttention(width=min(widest, _power_of_two(-(-queries_per_head // LANES))), **shared)
+        handler = self._attention(queries, cache, options, has_bias=bias is not None)
         return [Kernel(handler.name, functools.partial(handler, options=options))]
 
     def normalize(self, x: jax.Array, norm: Normalization) -> Kernel:
@@ -135,7 +124,7 @@ class CpuBackend(Backend):
             raise Declined("an activation is fused with the rounding of whole blocks")
 
         def run(x: jax.Array, residual: jax.Array | None, weight: QArray, bias: jax.Array | None) -> jax.Array:
-            extras = {"has_bias": bias is not None, "has_residual": residual is not None}
+            extras: dict[str, Any] = {"has_bias": bias is not None, "has_residual": residual is not None}
             handler = dataclasses.replace(plain, nonlinearity=nonlinearity, **extras)
             return handler(x[None], weight, bias=bias, residual=None if residual is None else residual[None])[0]
 
@@ -156,6 +145,31 @@ class CpuBackend(Backend):
             appends=cache is not None,
         )
         return Kernel(handler.name, functools.partial(handler, kv_heads=kv_heads))
+
+    def _attention(self, queries: jax.Array, cache: KeyValues, options: AttentionOptions, has_bias: bool) -> Attention:
+        _, count, heads, head_dim = queries.shape
+        group = heads // cache.keys.shape[1]
+        shared: dict[str, Any] = {
+            "isa": self.isa,
+            "head_dim": head_dim,
+            "cache_dtype": np.dtype(cache.keys.dtype),
+            "has_bias": has_bias,
+            "has_soft_cap": options.soft_cap is not None,
+            "packed": options.packed,
+        }
+        if options.causal and not options.packed and count <= _MOST_STEPS and group <= _MOST_SPAN_QUERIES:
+            return SpanAttention(queries=group, bands=count, **shared)
+        if count * group <= _MOST_SPAN_QUERIES:
+            return SpanAttention(queries=count * group, **shared)
+        widest = self.isa.float_tile[1] if head_dim <= _LARGEST_HEAD // 2 else 1
+        width = min(widest, _power_of_two(-(-count * group // LANES)))
+        if options.packed:
+            # A tile reads the keys of every sequence that it touches.
+            return TiledAttention(width=min(width, 2), **shared)
+        can_round = self.isa.pair_instruction is not None and head_dim % (2 * LANES) == 0
+        is_long = count >= _FEWEST_ROUNDED_QUERIES and cache.capacity >= _FEWEST_ROUNDED_SLOTS
+        kind = RoundedAttention if options.may_round and can_round and is_long else TiledAttention
+        return kind(width=width, **shared)
 
     def _matmul(self, x: jax.Array, weight: QArray, may_round: bool, *, has_bias: bool) -> Matmul:
         inputs: Literal["float", "rounded", "int8"] = "float"

@@ -69,9 +69,10 @@ class Matmul(Handler):
         if self.inputs != "int8":
             x, x_scale = x.astype(jnp.float32) if x_scale is None else x.astype(jnp.float32) * x_scale, None
         x = pad_to_multiple(x, BLOCK)
-        tiles, count, blocks = *x.shape[:2], x.shape[2] // (BLOCK * self._parts)
+        tiles, count, columns = x.shape
         results = [jax.ShapeDtypeStruct((tiles, count, weight.shape[-2]), jnp.float32)]
         if self.inputs != "float":
+            blocks = columns // (BLOCK * self._parts)
             scratch = (tiles * -(-count // self.height), blocks, self.height, ROUNDED_BLOCK.itemsize)
             results.append(jax.ShapeDtypeStruct(scratch, jnp.uint8))
         operands = [*leaves(weight), x, x_scale, None if bias is None else bias.astype(jnp.float32), experts, residual]

@@ -90,8 +90,9 @@ def _attention(
         bias = jnp.broadcast_to(bias.astype(jnp.float32), expected)
 
     def kernel(queries: jax.Array, cache: KeyValues, ends: jax.Array, bias: jax.Array | None) -> jax.Array:
-        operands = (queries, cache, ends, bias)
-        return selection.run(calls.Attention(backend=resolve_backend(backend), operands=operands, options=options))
+        operands, name = (queries, cache, ends, bias), resolve_backend(backend)
+        rounds = options.may_round and name == "cpu"
+        return selection.run(calls.Attention(backend=name, operands=operands, options=options, may_round=rounds))
 
     attend = differentiated_as(batched_by_rows(kernel, 4), functools.partial(fallbacks.attention, options=options))
     return attend(queries, cache, ends, bias)

@@ -69,7 +69,7 @@ def fused_matmul(
     def kernel(own: Backend) -> Kernel:
         if weight.order is not None or activations not in ("auto", "float") or result.dtype != x.dtype:
             raise Declined("something else happens between the steps")
-        return own.fused_matmul(rows[0], weight, nonlinearity, may_round(weight, activations))
+        return own.fused_matmul(_rows(x), weight, nonlinearity, may_round(weight, activations))
 
     rows = [_rows(x), None if residual is None else _rows(residual).astype(jnp.result_type(residual, x))]
     # The steps check the operands.

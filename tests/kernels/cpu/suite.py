@@ -1,6 +1,7 @@
 """Checks that the CPU tests share. Sizes are ragged on purpose."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jquant_kernels import (
     reference,
     split_heads,
 )
-from jquant_kernels.samples import random_weight
+from jquant_kernels.samples import random_weight, relative_error
 from tests.kernels import checks
 
 INT8 = QFormat(bits=8, group_size=32)
@@ -59,6 +60,23 @@ def check_extreme_bytes(backend):
     run = backend.matmul(x, weight, np.dtype(np.float32), False)[0].run
     actual = jax.jit(run)(x, weight, np.ones((2, 1), np.float32), None)
     np.testing.assert_array_equal(actual, 64 * np.outer([-128, 127], [127, -128]))
+
+
+def check_rounded_attention(backend, **options):
+    """Slots differ in size by far more than 16 bits span. Equal ones give the largest sums that there can be."""
+    queries, (keys, values) = 2 * checks.normal((3, 67, 4, 32)), checks.normal((2, 3, 2, 257, 32), seed=2)
+    values = values.at[0, :, ::2].multiply(1e-6).at[0, :, 5].set(0).at[1].multiply(1e6)
+    cache = KeyValues(keys=keys.at[2].set(-1), values=values.at[2].set(jnp.arange(32) == 3))
+    queries, ends = queries.at[2].set(1).at[0, 0].set(0), np.int32([257, 131, 200])
+    options = AttentionOptions(scale=0.2, may_round=True, **options)
+    (kernel,) = backend.attention(queries, cache, options, None)
+    assert ("Rounded" in kernel.name) == (backend.isa.pair_instruction is not None)
+    actual, expected = (
+        jax.jit(run)(queries, cache, ends, None)
+        for run in (kernel.run, functools.partial(reference.attention, options=options))
+    )
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert relative_error(ours, theirs) < checks.TOLERANCE["float16"]
 
 
 def check_normalize(backend, rows, centered):
@@ -128,6 +146,7 @@ def check_each_kernel(backend):
     check_normalize(backend, 3, centered=True)
     check_split_heads(backend, 20, jnp.float16 if backend.isa.converts_halves else jnp.float32)
     check_fused_matmul(backend, 3)
+    check_rounded_attention(backend)
     check_packed_attention(backend, [3, 70, 1, 9], causal=False)
     for count, cache_dtype in ((1, jnp.float16), (7, jnp.int8)):
         options = {"count": count, "bias": True, "soft_cap": 5.0}

@@ -90,3 +90,15 @@ def test_a_decode_loop_does_not_copy_the_cache():
     cache = KeyValues.zeros(1, 2, 4096, 64, jnp.float16)
     memory = decode.lower(cache, checks.normal((1, 1, 6, 64))).compile().memory_analysis()
     assert memory.temp_size_in_bytes < cache.keys.nbytes / 4
+
+
+@pytest.mark.parametrize("options", [{"causal": False}, {"window": 70, "soft_cap": 3.0}], ids=str)
+def test_rounding_to_16_bits(backend, options):
+    suite.check_rounded_attention(backend, **options)
+
+
+def test_a_few_tokens_at_once_get_the_bits_of_one_at_a_time():
+    queries, cache = checks.normal((1, 15, 6, 64)), KeyValues.of(*checks.normal((2, 1, 300, 2, 64), jnp.float16))
+    steps = [jquant_kernels.attention(queries[:, [at]], cache, np.int32([251 + at]), OPTIONS) for at in range(15)]
+    together = jquant_kernels.attention(queries, cache, np.int32([265]), OPTIONS)
+    np.testing.assert_array_equal(together, np.concatenate(steps, axis=1))

@@ -36,8 +36,10 @@ def lookup(backend, shape, format, dtype=jnp.bfloat16):
     return backend.lookup(*operands, jnp.dtype(dtype)), operands
 
 
-def attention(backend, head_dim, cache_dtype, dtype=jnp.bfloat16, *, count=1, capacity=4096, bias=None, **options):
-    queries = Shape((2, count, 32, head_dim), dtype)
-    cache = jax.eval_shape(lambda: KeyValues.zeros(2, 8, capacity, head_dim, cache_dtype))
+def attention(
+    backend, head_dim, cache_dtype, dtype=jnp.bfloat16, *, batch=2, count=1, capacity=4096, bias=None, **options
+):
+    queries = Shape((batch, count, 32, head_dim), dtype)
+    cache = jax.eval_shape(lambda: KeyValues.zeros(batch, 8, capacity, head_dim, cache_dtype))
     kernels = backend.attention(queries, cache, AttentionOptions(scale=0.1, **options), bias)
-    return kernels, (queries, cache, Shape((2,), jnp.int32), bias)
+    return kernels, (queries, cache, Shape((batch,), jnp.int32), bias)

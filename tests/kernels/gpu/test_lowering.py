@@ -96,6 +96,7 @@ def test_decode_splits_a_llama_matrix_within_one_launch(rows, shape):
         (lambda: operations.attention(BACKEND, 64, jnp.bfloat16, count=100), "for decoding"),
         (lambda: operations.attention(BACKEND, 64, jnp.bfloat16, bias=Shape((2, 32, 1, 4096), jnp.float32)), "no bias"),
         (lambda: operations.attention(BACKEND, 64, jnp.bfloat16, capacity=100), "capacity of 100"),
+        (lambda: operations.attention(BACKEND, 64, jnp.bfloat16, batch=10_000), "CUDA's grid"),
         (lambda: operations.attention(BACKEND, 80, jnp.int8), "head_dim 80"),
         (lambda: operations.attention(BACKEND, 64, jnp.float32), "not float32"),
         (lambda: chip_of(types.SimpleNamespace(platform="gpu", compute_capability="gfx942")), "AMD"),

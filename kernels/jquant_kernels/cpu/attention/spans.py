@@ -23,9 +23,13 @@ _SPAN = 256
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SpanAttention(Attention):
-    """Each span of slots gives every query a partial result, and a second pass weighs these together."""
+    """Each span of slots gives every query a partial result, and a second pass weighs these together.
+
+    The queries of a key head come in `bands` of `queries` each, which have tasks of their own.
+    """
 
     queries: int
+    bands: int = 1
 
     @property
     def _partial(self) -> np.dtype:
@@ -33,39 +37,46 @@ class SpanAttention(Attention):
         return np.dtype([("mixed", "f4", self.vectors * LANES), ("largest", "f4", LANES), ("total", "f4", LANES)])
 
     def scratch(self, cache: KeyValues) -> Sequence[jax.ShapeDtypeStruct]:
-        shape = (*cache.keys.shape[:2], -(-cache.capacity // _SPAN), self.queries, self._partial.itemsize)
+        shape = (*cache.keys.shape[:2], self.bands * -(-cache.capacity // _SPAN), self.queries, self._partial.itemsize)
         return [jax.ShapeDtypeStruct(shape, jnp.uint8)]
 
     def emit(self, frame: Frame) -> None:
         problem = Problem(frame, self)
-        frame.require(problem.queries_per_head.equals(self.queries), f"each key head must have {self.queries} queries")
-        shape = (problem.batch, problem.kv_heads, ceil_div(problem.capacity, _SPAN), self.queries)
+        total = self.bands * self.queries
+        frame.require(problem.queries_per_head.equals(total), f"each key head must have {total} queries")
+        shape = (problem.batch, problem.kv_heads, ceil_div(problem.capacity, _SPAN) * self.bands, self.queries)
         partials = frame.result("scratch", np.uint8, *shape, self._partial.itemsize)[0].view(self._partial)
         longest = Variable(0)
         for sequence in loop(0, problem.batch):
-            longest.value = maximum(longest.value, problem.query(sequence * problem.kv_heads, self.queries - 1).end)
+            longest.value = maximum(longest.value, problem.query(sequence * problem.kv_heads, total - 1).end)
         spans = ceil_div(longest.value, _SPAN)
 
-        @frame.parallel(problem.batch * problem.kv_heads * spans)
+        @frame.parallel(problem.batch * problem.kv_heads * self.bands * spans)
         def attend(task: Value) -> None:
             self._attend(problem, *divmod(task, spans), partials + task * self.queries)
 
-        @frame.parallel(problem.batch)
-        def merge(sequence: Value) -> None:
-            for key_head in loop(sequence * problem.kv_heads, (sequence + 1) * problem.kv_heads):
+        @frame.parallel(problem.batch * self.bands)
+        def merge(task: Value) -> None:
+            for band in loop(task * problem.kv_heads, (task + 1) * problem.kv_heads):
                 for number in loop(0, self.queries):
-                    first = partials + key_head * spans * self.queries + number
-                    self._merge(first, spans, problem.query(key_head, number).target)
+                    first = partials + band * spans * self.queries + number
+                    self._merge(first, spans, self._query(problem, band, number).target)
 
-    def _attend(self, problem: Problem, key_head: Value, span: Value, partials: Pointer) -> None:
-        queries = [problem.query(key_head, number) for number in range(self.queries)]
+    def _query(self, problem: Problem, band: Value, number: Value | int) -> Query:
+        """Bands are numbered through all key heads."""
+        key_head, within = divmod(band, self.bands)
+        return problem.query(key_head, within * self.queries + number)
+
+    def _attend(self, problem: Problem, band: Value, span: Value, partials: Pointer) -> None:
+        key_head = band // self.bands
+        queries = [self._query(problem, band, number) for number in range(self.queries)]
         first = maximum(span * _SPAN, queries[0].first)
         count = minimum((span + 1) * _SPAN, queries[-1].end) - first
         first_slot = key_head * problem.capacity + first
         weights = stack(np.float32, self.queries * _SPAN)
         self._multiply_keys(problem, queries, first_slot, count, weights)
         for number in loop(0, self.queries):
-            query = problem.query(key_head, number)
+            query = self._query(problem, band, number)
             self._exponentiate(problem, query, first, count, weights + number * _SPAN, partials + number)
 
         # Memory stays busy throughout: values are fetched while keys are multiplied, and now the next task's keys.

@@ -1,58 +1,45 @@
 """Attention for many queries, as in a prefill. Each lane is a query, so the softmax never looks across a vector."""
 
 import dataclasses
+from typing import ClassVar
 
 import numpy as np
 
 from jquant_kernels.cpu.attention.problem import Attention, CacheBuffer, Problem, lowest_scores, normalizer
 from jquant_kernels.cpu.codegen.ffi import Frame
 from jquant_kernels.cpu.codegen.flow import loop
-from jquant_kernels.cpu.codegen.isa import LANES
-from jquant_kernels.cpu.codegen.pointers import Variable, stack
+from jquant_kernels.cpu.codegen.isa import LANES, Grid
+from jquant_kernels.cpu.codegen.pointers import Pointer, Variable, stack
 from jquant_kernels.cpu.codegen.tiles import Sums, load_vectors, store_vectors, transposing
 from jquant_kernels.cpu.codegen.values import Value, ceil_div, maximum, minimum, multiply_add
-from jquant_kernels.cpu.codegen.vectors import exp, load_some, zeros
+from jquant_kernels.cpu.codegen.vectors import FLOAT32_EXP_TERMS, exp, load_some, zeros
 
 # Slots that are widened and scored at a time.
-_SLOTS = 64
+SLOTS = 64
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TiledAttention(Attention):
-    """One task takes `width` vectors of one key head's queries through the cache, with a running softmax."""
-
-    width: int
-
-    def emit(self, frame: Frame) -> None:
-        problem = Problem(frame, self)
-        tiles = ceil_div(problem.queries_per_head, self.width * LANES)
-
-        @frame.parallel(problem.batch * problem.kv_heads * tiles)
-        def attend(task: Value) -> None:
-            key_head, tile = divmod(task, tiles)
-            _Tile(problem, self.width, key_head, tile * (self.width * LANES)).attend()
-
-
-class _Tile:
+class Tile:
     """In every array but `rows`, which holds widened keys or values, the last axis is the queries."""
+
+    exp_terms = FLOAT32_EXP_TERMS
 
     def __init__(self, problem: Problem, width: int, key_head: Value, first_query: Value) -> None:
         self.problem, self.width, self.key_head, self.first_query = problem, width, key_head, first_query
         self.head_dim, self.height = problem.kernel.head_dim, problem.kernel.isa.float_tile[0]
         self.size, self.padded_dim = width * LANES, problem.kernel.vectors * LANES
         self.queries, self.mixed = (stack(np.float32, self.padded_dim * self.size) for _ in range(2))
-        self.weights, self.bias = (stack(np.float32, _SLOTS * self.size) for _ in range(2))
+        self.weights, self.bias = (stack(np.float32, (SLOTS + 1) * self.size) for _ in range(2))
         self.firsts, self.ends = (stack(np.int32, self.size) for _ in range(2))
         self.largest, self.total, self.decay = (stack(np.float32, self.size) for _ in range(3))
-        self.rows = stack(np.float32, _SLOTS * self.padded_dim)
+        self.rows = stack(np.float32, SLOTS * self.padded_dim)
         # Where each query, and its row of the bias, lies in the operand.
         self.sources, self.bias_rows = (stack(np.int64, self.size) for _ in range(2))
 
     def attend(self) -> None:
         self._read_queries()
         end = (self.ends + (self.size - 1)).load().astype(np.int64)
-        for first in loop(self.firsts.load().astype(np.int64), end, _SLOTS):
-            count = minimum(_SLOTS, end - first)
+        for first in loop(self.firsts.load().astype(np.int64), end, SLOTS):
+            count = minimum(SLOTS, end - first)
             self._widen(self.problem.keys, first, count)
             self._multiply_keys(count)
             for lane in loop(0, self.size, LANES):
@@ -75,24 +62,35 @@ class _Tile:
                     source = (self.sources + lane + row).follow(np.float32) + start
                     square.store(load_some(source, self.head_dim - start) * self.problem.scale)
         self.mixed.clear(self.padded_dim * self.size)
-        self.rows.clear(_SLOTS * self.padded_dim)
+        self.rows.clear(SLOTS * self.padded_dim)
         store_vectors(self.largest, [lowest_scores()] * self.width)
         store_vectors(self.total, [zeros()] * self.width)
 
     def _widen(self, buffer: CacheBuffer, first: Value, count: Value) -> None:
         for index in loop(0, count):
             slot = self.key_head * self.problem.capacity + first + index
-            buffer.prefetch(slot + _SLOTS)
+            buffer.prefetch(slot + SLOTS)
             store_vectors(self.rows + index * self.padded_dim, buffer.read(slot))
 
     def _multiply_keys(self, count: Value) -> None:
         for start in loop(0, count, self.height):
-            sums = Sums(self.height, self.width)
-            for at in loop(0, self.head_dim):
-                left = ((self.rows + (start + row) * self.padded_dim + at).load() for row in range(self.height))
-                sums.add_products(left, load_vectors(self.queries + at * self.size, self.width))
-            for row, products in enumerate(sums.values):
+            for row, products in enumerate(self._scores(start)):
                 store_vectors(self.weights + (start + row) * self.size, products)
+
+    def _scores(self, start: Value) -> Grid:
+        return self._product(self.head_dim, self.rows + start * self.padded_dim, (self.padded_dim, 1), self.queries)
+
+    def _mixture(self, start: Value, count: Value) -> Grid:
+        return self._product(count, self.rows + start, (1, self.padded_dim), self.weights)
+
+    def _product(self, depth: Value | int, left: Pointer, strides: tuple[int, int], right: Pointer) -> Grid:
+        """`left` `[height, depth]` times `right` `[depth, size]`, as floats or as words of two int16."""
+        sums = Sums(self.height, self.width, left.dtype)
+        step = multiply_add if left.dtype == np.float32 else self.problem.kernel.isa.multiply_add_pairs
+        for at in loop(0, depth):
+            column = ((left + (at * strides[1] + row * strides[0])).load() for row in range(self.height))
+            sums.add_products(column, load_vectors(right + at * self.size, self.width), step)
+        return sums.values
 
     def _exponentiate(self, lane: Value, first: Value, count: Value) -> None:
         """Turns the products of one vector of queries into weights, in place."""
@@ -113,7 +111,7 @@ class _Tile:
             largest.value = maximum(scores, largest.value)
         for index in loop(0, count):
             weights = self.weights + index * self.size + lane
-            powers = exp(weights.load(LANES) - largest.value)
+            powers = exp(weights.load(LANES) - largest.value, self.exp_terms)
             weights.store(powers)
             total.value += powers
         decay = exp(old_largest - largest.value)
@@ -123,11 +121,7 @@ class _Tile:
 
     def _mix_values(self, count: Value) -> None:
         for start in loop(0, self.head_dim, self.height):
-            sums = Sums(self.height, self.width)
-            for index in loop(0, count):
-                left = ((self.rows + index * self.padded_dim + start + row).load() for row in range(self.height))
-                sums.add_products(left, load_vectors(self.weights + index * self.size, self.width))
-            for row, added in enumerate(sums.values):
+            for row, added in enumerate(self._mixture(start, count)):
                 mixed = self.mixed + (start + row) * self.size
                 old, decay = load_vectors(mixed, self.width), load_vectors(self.decay, self.width)
                 store_vectors(mixed, map(multiply_add, old, decay, added))
@@ -142,3 +136,20 @@ class _Tile:
             for row in loop(0, minimum(LANES, count - lane)):
                 target = self.problem.query(self.key_head, self.first_query + lane + row).target
                 target.copy_from(self.rows + row * self.padded_dim, self.head_dim)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TiledAttention(Attention):
+    """One task takes `width` vectors of one key head's queries through the cache, with a running softmax."""
+
+    width: int
+    tile: ClassVar[type[Tile]] = Tile
+
+    def emit(self, frame: Frame) -> None:
+        problem = Problem(frame, self)
+        tiles = ceil_div(problem.queries_per_head, self.width * LANES)
+
+        @frame.parallel(problem.batch * problem.kv_heads * tiles)
+        def attend(task: Value) -> None:
+            key_head, tile = divmod(task, tiles)
+            self.tile(problem, self.width, key_head, tile * (self.width * LANES)).attend()

@@ -37,6 +37,7 @@ class Portable:
         float_tile: the same as `tile`, for products of floats.
         signed_weights: whether `dot_products` reads weight bytes as signed.
         converts_halves: whether the processor widens float16.
+        pair_instruction: that of `multiply_add_pairs`, if the processor has one.
     """
 
     triple: str = dataclasses.field(default_factory=llvm.get_process_triple)
@@ -49,6 +50,7 @@ class Portable:
     float_tile: ClassVar[tuple[int, int]] = (4, 1)
     signed_weights: ClassVar[bool] = False
     converts_halves: ClassVar[bool] = False
+    pair_instruction: ClassVar[str | None] = None
 
     def __str__(self) -> str:
         return type(self).__name__.lower()
@@ -84,6 +86,11 @@ class Portable:
     def lookup_floats(self, table: Pointer, indices: Value) -> Value:
         """Entries of a table of 16 floats, for 32-bit indices."""
         return table.gather(indices)
+
+    def multiply_add_pairs(self, word: Value, words: Value, sums: Value) -> Value:
+        """Adds to each lane the two products of its int16 halves and those of `word`."""
+        assert self.pair_instruction is not None
+        return self._native(self.pair_instruction, sums, sums, words.view(np.int16), word.splat(LANES).view(np.int16))
 
     def _multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
         """Int16 sums of two neighbouring products."""
@@ -148,6 +155,7 @@ class Avx2(Portable):
 class AvxVnni(_ByteDots, Avx2):
     features = (*Avx2.features, "avxvnni")
     dot_instruction = "x86.avx512.vpdpbusd.256"
+    pair_instruction = "x86.avx512.vpdpwssd.256"
 
 
 class Avx512Vnni(_ByteDots, Avx2):
@@ -157,6 +165,7 @@ class Avx512Vnni(_ByteDots, Avx2):
     bulk_rows = 6
     float_tile = (4, 4)
     dot_instruction = "x86.avx512.vpdpbusd.512"
+    pair_instruction = "x86.avx512.vpdpwssd.512"
 
     def lookup_bytes(self, table: Pointer, indices: Value) -> Value:
         return intrinsic("x86.avx512.pshuf.b.512", indices, concatenate([table.load(16)] * 4), indices)

@@ -3,19 +3,19 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.isa import LANES, Grid
 from jquant_kernels.cpu.codegen.pointers import Pointer, Variable, stack
-from jquant_kernels.cpu.codegen.values import Value, multiply_add
-from jquant_kernels.cpu.codegen.vectors import zeros
+from jquant_kernels.cpu.codegen.values import Value, constant, multiply_add
 
 
 class Sums:
     """A grid of vectors that a loop adds to, starting from zero."""
 
-    def __init__(self, height: int, width: int) -> None:
-        self._grid = [[Variable(zeros()) for _ in range(width)] for _ in range(height)]
+    def __init__(self, height: int, width: int, dtype: DTypeLike = np.float32) -> None:
+        self._grid = [[Variable(constant(0, dtype, LANES)) for _ in range(width)] for _ in range(height)]
 
     @property
     def values(self) -> Grid:
@@ -27,11 +27,13 @@ class Sums:
             for cell, value in zip(cells, row, strict=True):
                 cell.value = value
 
-    def add_products(self, left: Iterable[Value], right: Sequence[Value]) -> None:
+    def add_products(
+        self, left: Iterable[Value], right: Sequence[Value], step: Callable[..., Value] = multiply_add
+    ) -> None:
         """Adds `left[row] * right[column]` to each cell."""
         for cells, factor in zip(self._grid, left, strict=True):
             for cell, other in zip(cells, right, strict=True):
-                cell.value = multiply_add(factor, other, cell.value)
+                cell.value = step(factor, other, cell.value)
 
     def spill(self) -> Pointer:
         """Puts the vectors on the stack, where a loop can index them."""

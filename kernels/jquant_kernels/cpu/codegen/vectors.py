@@ -22,6 +22,7 @@ from jquant_kernels.cpu.codegen.values import (
 )
 
 FLOAT_DTYPES = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(jnp.bfloat16))
+FLOAT32_EXP_TERMS = 7
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 # Adding this to a float leaves the nearest integer in the low bits, on any processor.
 _ROUNDER = 1.5 * 2**_MANTISSA_BITS
@@ -128,19 +129,25 @@ def round_to_int(values: Value) -> Value:
     return (values + _ROUNDER).view(np.int32) - constant(_ROUNDER, np.float32).view(np.int32)
 
 
+def round_to_pairs(low: Value, low_factor: Value, high: Value, high_factor: Value) -> Value:
+    """Words of two int16: the nearest to each product."""
+    first, second = (multiply_add(*each, _ROUNDER).view(np.int32) for each in ((low, low_factor), (high, high_factor)))
+    return first & 0xFFFF | second << 16
+
+
 def largest_magnitude(values: Value) -> Value:
     """NaN if any lane is."""
     return abs(values).view(np.int32).max().view(np.float32)
 
 
-def exp(x: Value) -> Value:
+def exp(x: Value, terms: int = FLOAT32_EXP_TERMS) -> Value:
     """For `x` up to 0. Results that would be subnormal are 0."""
-    power, fraction = _split_exp(x)
+    power, fraction = _split_exp(x, terms)
     return where(x < _LOWEST_EXPONENT, 0, multiply_add(power, fraction, power))
 
 
 def tanh(x: Value) -> Value:
-    power, fraction = _split_exp(abs(x) * -2)
+    power, fraction = _split_exp(abs(x) * -2, FLOAT32_EXP_TERMS)
     exp_minus_one = multiply_add(power, fraction, power - 1)
     magnitude = exp_minus_one / (exp_minus_one + 2)
     return intrinsic("copysign", x, magnitude, x)
@@ -162,13 +169,13 @@ def normal_cdf(x: Value) -> Value:
     return where(x > 0, 1 - tail, tail)
 
 
-def _split_exp(x: Value) -> tuple[Value, Value]:
+def _split_exp(x: Value, terms: int) -> tuple[Value, Value]:
     """A power of two and a small fraction, such that `exp(x)` is `power * (1 + fraction)`."""
     rest = maximum(_LOWEST_EXPONENT, x)
     shifted = multiply_add(rest, 1 / math.log(2), _ROUNDER)
     for part in _LOG_2_PARTS:
         rest = multiply_add(shifted - _ROUNDER, -part, rest)
-    series = constant(1 / math.factorial(7), np.float32)
-    for order in range(6, 0, -1):
+    series = constant(1 / math.factorial(terms), np.float32)
+    for order in range(terms - 1, 0, -1):
         series = multiply_add(series, rest, 1 / math.factorial(order))
     return (shifted.view(np.int32) + _EXPONENT_BIAS << _MANTISSA_BITS).view(np.float32), series * rest
