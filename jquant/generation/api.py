@@ -1,6 +1,7 @@
 """`generate`, `stream` and `generate_many`."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -127,26 +128,35 @@ def generate_many(
 def _results(
     model: Transformer, prompts: Iterable[Any], rows: int, key: Any, options: Mapping[str, Any]
 ) -> Iterator[Generated]:
-    flatten, refusals = functools.cache(Weights.of), []
+    flatten = functools.cache(Weights.of)
+    failures: list[Exception] = []
 
     def requests() -> Iterator[Request]:
-        for index, prompt in enumerate(prompts):
-            try:
-                own = one_prompt(prompt)
-                seed = {} if own.keys() & {"seed", "key"} else {"seed": int(nth_seed(key, np.uint32(index)))}
-                yield prepare(model, {**options, **seed, **own}, flatten)
-            except InputError as error:
-                # The prompts before it still get their results.
-                refusals.append(InputError(f"Prompt {index}: {error}"))
-                return
+        try:
+            for index, prompt in enumerate(prompts):
+                with _naming_prompt(index):
+                    own = one_prompt(prompt)
+                    seed = {} if own.keys() & {"seed", "key"} else {"seed": int(nth_seed(key, np.uint32(index)))}
+                    request = prepare(model, {**options, **seed, **own}, flatten)
+                yield request
+        except Exception as error:
+            # It is raised once the prompts before it have their results.
+            failures.append(error)
 
     for index, (request, progress) in enumerate(run_queue(requests(), rows)):
-        try:
-            yield jax.device_put(_result(request, progress))
-        except LogitsError as error:
-            raise LogitsError(f"Prompt {index}: {error}") from None
-    if refusals:
-        raise refusals[0]
+        with _naming_prompt(index):
+            result = _result(request, progress)
+        yield jax.device_put(result)
+    if failures:
+        raise failures[0]
+
+
+@contextlib.contextmanager
+def _naming_prompt(index: int) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, LogitsError) as error:
+        raise type(error)(f"Prompt {index}: {error}") from None
 
 
 def _generate(request: Request) -> Generated:

@@ -51,12 +51,14 @@ class BeamSearch(Search):
         logprobs = apply_processors(self.processors, history, jax.nn.log_softmax(logits))
         scores = progress.scores.reshape(-1, 1)
         totals = jnp.where(scores > -jnp.inf, scores + logprobs, -jnp.inf).reshape(batch, -1)
-        failed = is_open & ~(totals < jnp.inf).all(1, keepdims=True)
+        # A NaN then comes first, so that no further pass has to look for one.
+        totals = jnp.where(jnp.isnan(totals), jnp.inf, totals)
 
         # So many candidates that `K` are left however many of them end.
         count = min(1 + len(self.end_tokens), vocabulary) * beams
         sampler = self.sampler
         totals, picks = largest(totals, count) if sampler is None else sampler.several(totals, count, history.step)
+        failed = is_open & (totals[:, :1] == jnp.inf)
         parents, tokens = jnp.divmod(picks, vocabulary)
         ended = self.ends(history, rows[:, :1] + parents, tokens) | (length >= self.max_new_tokens)
 

@@ -108,7 +108,7 @@ def run_on_host(request: Request, most_passes: int) -> Iterator[Progress]:
                 # An interrupt may have come between a call that used up the cache and its result.
                 if not cache.lengths.is_deleted():
                     # An assistant's keys are never refilled, and its last may be those of a wrong guess.
-                    known = seen.history.tokens[0, : seen.history.lengths[0] - 1]
+                    known = np.asarray(seen.history.tokens[0, : seen.history.lengths[0] - 1])
                     if each is decoder or each.contexts.share_keys(longest, len(known) + 1):
                         kept.keep(each, cache, known, extent)
 

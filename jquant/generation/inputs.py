@@ -29,7 +29,10 @@ def one_prompt(prompt: Any) -> dict[str, Any]:
     items = prompt.items() if isinstance(prompt, Mapping) else [("input_ids", prompt)]
     arguments = {name: value for name, value in items if value is not None}
     for name in arguments.keys() & Inputs.__annotations__.keys() - {"encoder_outputs"}:
-        array = np.asarray(arguments[name])
+        try:
+            array = np.asarray(arguments[name])
+        except ValueError as error:
+            raise InputError(f"{name} has rows of different lengths; give one prompt's, with no batch axis.") from error
         if array.ndim != (2 if name == "input_features" else 1):
             raise InputError(f"{name} has shape {array.shape}; give one prompt's, with no batch axis, and not text.")
         arguments[name] = array[None]

@@ -120,13 +120,8 @@ class _Seats:
     def _put(self, seat: int, caches: tuple[Cache, ...], progress: Progress, request: Request) -> None:
         batch = self._batch
         assert batch is not None
-        batch.caches = (
-            *(
-                steps.seat_cache(ours, new, np.int32(seat), copies=request.search.copies)
-                for ours, new in zip(batch.caches, caches, strict=False)
-            ),
-            *batch.caches[len(caches) :],
-        )
+        seated = (_seated(*pair, seat, request.search.copies) for pair in zip(batch.caches, caches, strict=False))
+        batch.caches = (*seated, *batch.caches[len(caches) :])
         new = placed((progress, request.search), caches[0])
         batch.progress, batch.search = steps.seat_state((batch.progress, batch.search), new, np.int32(seat))
 
@@ -144,6 +139,12 @@ class _Seats:
         for row, each in zip(joined, sources, strict=True):
             row[: each.source.shape[1]] = each.source[0]
         return dataclasses.replace(request.drafter, source=joined)
+
+
+def _seated(cache: Cache, new: Cache, seat: int, copies: int) -> Cache:
+    room, needed = (max((layer.capacity for layer in each.memory.values()), default=0) for each in (cache, new))
+    cache = cache if needed <= room else steps.grow_memory(cache, needed)
+    return steps.seat_cache(cache, new, np.int32(seat), copies=copies)
 
 
 def _of_seat(progress: Progress, seat: int) -> Progress:

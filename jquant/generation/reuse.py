@@ -14,6 +14,8 @@ from jquant.generation.decoder import Decoder
 
 # Sharing takes programs of its own, which fewer spared tokens than this do not repay.
 _WORTH_SHARING = 128
+# Nor do fewer than this repay a second cache.
+_WORTH_BRANCHING = 16
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -56,7 +58,7 @@ class PromptCache:
         """The caller's own cache of `tokens`, with which a sequence of length `extent` begins."""
         lengths = np.array([extent], np.int32)
         cache, start, common = self._take(decoder, tokens, extent, capacity)
-        if common - start >= _WORTH_SHARING // 8:
+        if common - start >= _WORTH_BRANCHING:
             cache, start = decoder.prefill(cache, tokens[None, :common], lengths, start), common
             self.keep(decoder, steps.repeat(cache, 1, capacity), tokens, extent, is_branch=True)
         return decoder.prefill(cache, tokens[None], lengths, start)

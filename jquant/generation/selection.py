@@ -22,8 +22,10 @@ def largest(values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """The `count` largest of `values` `[R, V]` in falling order, and their indices."""
     width = values.shape[1]
     if width < 4 * count * _BLOCK:
-        # XLA sorts the whole axis if it can merge a later slice into the selection.
-        return lax.optimization_barrier(tuple(lax.top_k(values, count)))
+        # XLA sorts the whole axis if it can merge a later slice into the selection. On a mesh it aborts if one barrier
+        # holds both results.
+        found, indices = map(lax.optimization_barrier, lax.top_k(values, count))
+        return found, indices
     blocks = _blocks(values)
     _, winners = largest(_maxima(blocks), count)
     found, places = largest(_pick_blocks(blocks, winners), count)

@@ -10,8 +10,8 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from jquant import programs
 from jquant.cache import Cache
@@ -51,7 +51,7 @@ class Lookup:
             matches &= (before[:, offset : offset + texts.shape[1]] == token) & (token != NO_TOKEN)
             lengths += matches
         longest = lengths.max(1)
-        starts = jnp.where(lengths == longest[:, None], np.arange(texts.shape[1]), texts.shape[1]).min(1)
+        starts = jnp.where(lengths == longest[:, None], jnp.arange(texts.shape[1]), texts.shape[1]).min(1)
         return slots_from(texts, starts, self.count), longest
 
 
@@ -75,7 +75,7 @@ def speculate(
     search: Search,
     stop: jax.Array,
     drafter: Drafter,
-    passes: jax.Array,
+    passes: ArrayLike,
     *,
     turns: int | None,
 ) -> tuple[tuple[Cache, ...], Progress]:
@@ -90,7 +90,9 @@ def speculate(
             cache, progress = _verify(loop, cache, progress, guesses, turns)
             return (cache, draft_cache), progress
 
-        (cache, draft_cache), progress = loop.repeat(assisted, ((cache, draft_cache), progress), turns, passes)
+        (cache, draft_cache), progress = loop.repeat(
+            assisted, ((cache, draft_cache), progress), turns, jnp.asarray(passes)
+        )
         return (loop.whole(cache), drafting.whole(draft_cache)), progress
 
     def looked_up(state: tuple[Cache, Progress]) -> tuple[Cache, Progress]:
@@ -104,7 +106,7 @@ def speculate(
 
 
 def _look_up_when_convinced(
-    loop: Loop, cache: Cache, progress: Progress, lookup: Lookup, passes: jax.Array
+    loop: Loop, cache: Cache, progress: Progress, lookup: Lookup, passes: ArrayLike
 ) -> tuple[Cache, Progress]:
     """Alternates between a loop of plain steps and one with guesses; a conditional would copy the cache."""
     State = tuple[Cache, Progress, jax.Array, jax.Array, jax.Array]
@@ -128,7 +130,7 @@ def _look_up_when_convinced(
         state = lax.while_loop(lambda state: goes_on(state) & ~state[4], plain, state)
         return lax.while_loop(lambda state: goes_on(state) & state[4], guessing, state)
 
-    return lax.while_loop(goes_on, both, with_guesses(cache, progress, passes))[:2]
+    return lax.while_loop(goes_on, both, with_guesses(cache, progress, jnp.asarray(passes)))[:2]
 
 
 def _draft(loop: Loop, cache: Cache, progress: Progress, count: int, turns: int | None) -> tuple[Cache, jax.Array]:
@@ -151,7 +153,7 @@ def _verify(
 ) -> tuple[Cache, Progress]:
     history, active = progress.history.rows, loop.active(progress)
     ids = jnp.concatenate([history.last(1), guesses], axis=1)
-    columns = np.arange(ids.shape[1])
+    columns = jnp.arange(ids.shape[1])
     steps_left = jnp.where(active, (loop.stop - progress.history.step)[..., None], 0).reshape(-1, 1)
     # Where each token changes the rotation of the next, they cannot share a pass.
     steady = jnp.maximum(Contexts.of(loop.model.spec).steady - history.lengths, 0)[:, None]

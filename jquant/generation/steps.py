@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jquant import programs
 from jquant.cache import Cache
@@ -63,13 +64,13 @@ def empty_cache(
 
 
 @functools.partial(programs.jit, donate_argnames="cache")
-def prefill(weights: Weights, cache: Cache, ids: jax.Array, start: jax.Array, lengths: jax.Array) -> Cache:
+def prefill(weights: Weights, cache: Cache, ids: jax.Array, start: ArrayLike, lengths: jax.Array) -> Cache:
     """Writes `ids` `[B, T]`, the tokens from slot `start` on of sequences of `lengths`, to the cache.
 
     Each sequence's last token is left to the decode loop, so no logits are needed here.
     """
     cache = dataclasses.replace(cache, lengths=jnp.minimum(start, lengths - 1))
-    mask = (start + jnp.arange(ids.shape[1]) < lengths[:, None] - 1) & (ids != NO_TOKEN)
+    mask = (jnp.arange(ids.shape[1]) + start < lengths[:, None] - 1) & (ids != NO_TOKEN)
     filled = weights.model().run(StackInputs(ids=ids, mask=mask, lengths=lengths), cache=cache).past_key_values
     assert filled is not None
     return filled
@@ -81,7 +82,7 @@ def repeat(cache: Cache, copies: int, capacity: int) -> Cache:
 
 
 @functools.partial(programs.jit, donate_argnames="cache")
-def rewind(cache: Cache, length: jax.Array) -> Cache:
+def rewind(cache: Cache, length: ArrayLike) -> Cache:
     return cache.rewound(length)
 
 
@@ -95,6 +96,11 @@ def grow(caches: tuple[Cache, ...], progress: Progress, capacity: int) -> tuple[
     return tuple(cache.grown(capacity) for cache in caches), progress.grown(capacity)
 
 
+@functools.partial(programs.jit, static_argnames="capacity")
+def grow_memory(cache: Cache, capacity: int) -> Cache:
+    return cache.with_memory_capacity(capacity)
+
+
 @functools.partial(programs.jit, static_argnames=("seats", "copies", "capacity"))
 def open_seats(
     caches: tuple[Cache, ...], state: Tree, *, seats: int, copies: int, capacity: int
@@ -106,16 +112,14 @@ def open_seats(
 
 
 @functools.partial(programs.jit, static_argnames="copies", donate_argnames="cache")
-def seat_cache(cache: Cache, new: Cache, seat: jax.Array, *, copies: int) -> Cache:
+def seat_cache(cache: Cache, new: Cache, seat: ArrayLike, *, copies: int) -> Cache:
     """Gives a seat's rows those of `new`, or copies of its only one."""
-    if cache.memory:
-        cache = cache.with_memory_capacity(max(next(iter(each.memory.values())).capacity for each in (cache, new)))
     new = new.grown(min(new.capacity, cache.capacity)).repeated(copies // len(new.lengths))
     return cache.with_rows(seat * copies + jnp.arange(copies), new)
 
 
 @functools.partial(programs.jit, donate_argnames="state")
-def seat_state(state: Tree, new: Tree, seat: jax.Array) -> Tree:
+def seat_state(state: Tree, new: Tree, seat: ArrayLike) -> Tree:
     return jax.tree.map(lambda leaf, value: leaf.at[seat].set(value), state, new)
 
 

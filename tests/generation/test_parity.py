@@ -22,6 +22,7 @@ def alone(kind):
     """For each option: the settings without it, and the value that changes their result."""
     first, second, third = plain(kind)
     short, long, ending = {"max_new_tokens": 12}, {"max_new_tokens": 40}, {"eos_token_id": models.ends(kind)}
+    beams = short | ending | {"num_beams": 3}
     return {
         "max_length": ({}, 17),
         "eos_token_id": (short, models.ends(kind)),
@@ -35,19 +36,21 @@ def alone(kind):
         "begin_suppress_tokens": (short, [first[0], second[3]]),
         "forced_eos_token_id": (short, [8, 4]),
         "num_beams": (short, 3),
+        "length_penalty": (beams, -1.0),
+        "num_return_sequences": (beams, 2),
     }
 
 
 OPTIONS = [
     *("max_length", "eos_token_id", "pad_token_id", "min_new_tokens", "min_length", "repetition_penalty"),
     *("no_repeat_ngram_size", "bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "forced_eos_token_id"),
-    "num_beams",
+    *("num_beams", "length_penalty", "num_return_sequences"),
 ]
 
 
 @pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.filterwarnings("ignore:Using the model-agnostic default", "ignore:Unfeasible length")
-@pytest.mark.parametrize("kind", ["learned", slow("bart")])
+@pytest.mark.parametrize("kind", ["learned", *map(slow, ("bart", "rotary", "alibi", "windowed"))])
 def test_option_alone(kind, name):
     base, value = alone(kind)[name]
     changed = check(kind, **base, **{name: value})
@@ -121,6 +124,11 @@ def test_padded_rows_equal_solo_runs(kind, pad):
 def test_the_padding_id_stands_in_for_a_mask():
     sequences = assert_matches(model("learned"), twin("learned"), input_ids=IDS, max_new_tokens=12)
     assert sequences[:, 13:].tolist() == plain("learned")
+
+
+@pytest.mark.slow
+def test_a_forced_first_token_alone():
+    assert (check("bart", forced_bos_token_id=9, max_new_tokens=6)[:, 1] == 9).all()
 
 
 def test_decoder_start_and_prefixes():

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jquant
-from jquant.generation import steps
+from jquant.generation import speculation, steps
 from tests import tiny
 from tests.generation import models
 from tests.generation.models import IDS, MASK, PROMPTS, assert_matches, model, plain, slow, twin, watch
@@ -71,6 +71,17 @@ def test_programs_hold_no_weights(kind, monkeypatch):
         for arguments, keywords in calls[name][:1]:
             assert largest_constant(program.lower(*arguments, **keywords)) < 1000
     assert largest_constant(jax.jit(lambda: model(kind)(IDS).logits).lower()) > 10_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["prompt_lookup_num_tokens", "assistant_model"])
+def test_speculation_holds_no_weights_and_copies_no_cache(way, monkeypatch):
+    speculate, calls = speculation.speculate, watch(monkeypatch, "speculate", speculation)
+    jquant.generate(model("rotary"), IDS[2:], **{way: model("rotary") if way == "assistant_model" else 5})
+    arguments, keywords = calls[0]
+    lowered = speculate.lower(*arguments, **keywords)
+    assert max(map(len, re.findall(r"dense<[^>]*>", lowered.as_text()))) < 1000
+    assert set(re.findall(r"= f32\[1,2,256,16\]\S* (copy|parameter)\(", lowered.compile().as_text())) == {"parameter"}
 
 
 @pytest.mark.parametrize(("kind", "num_beams"), [("rotary", 1), ("bart", 3)])

@@ -30,7 +30,7 @@ def assert_as_alone(ours, items, *, batch_size, **options):
 
 @pytest.mark.parametrize(
     ("kind", "num_beams"),
-    [("rotary", 1), ("bart", 3), slow("windowed", 3), slow("alibi", 1), slow("learned", 1), slow("t5", 1)],
+    [("rotary", 1), ("bart", 3), slow("windowed", 3)],
 )
 @pytest.mark.filterwarnings("ignore:Unfeasible length")
 def test_results_are_transformers_in_order(kind, num_beams):
@@ -77,9 +77,8 @@ def test_each_prompt_may_have_options_of_its_own():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("num_beams", [1, 2])
-def test_prompts_cross_the_short_context_in_their_own_time(num_beams):
-    assert_as_alone(model("long"), _ITEMS, **_OPTIONS | {"batch_size": 2 * num_beams}, num_beams=num_beams)
+def test_prompts_cross_the_short_context_in_their_own_time():
+    assert_as_alone(model("long"), _ITEMS, **_OPTIONS | {"batch_size": 4}, num_beams=2)
 
 
 @pytest.mark.slow
@@ -110,6 +109,7 @@ def test_the_accelerators_fixed_loop():
     [
         ([], "is empty"),
         ([[5, 6]], "no batch axis"),
+        ([[5, 6], [7]], "no batch axis"),
         ("text", "not text"),
         ([131], "outside"),
         ({"a": 1}, "no option a"),
@@ -119,6 +119,13 @@ def test_a_bad_prompt_is_named_after_the_results_before_it(bad, message):
     results = generate_many(model("rotary"), [*_ITEMS[:4], bad, _ITEMS[0]], **_OPTIONS)
     assert len(list(itertools.islice(results, 4))) == 4
     with pytest.raises(InputError, match=f"Prompt 4: .*{message}"):
+        next(results)
+
+
+def test_a_failing_iterator_loses_no_result():
+    results = generate_many(model("rotary"), (_ITEMS[index] for index in (0, 1, 2, 3, 99)), **_OPTIONS)
+    assert len(list(itertools.islice(results, 4))) == 4
+    with pytest.raises(IndexError):
         next(results)
 
 

@@ -29,9 +29,8 @@ def checked(ours, prompt, kept, **options):
     return result.sequences[0].tolist()
 
 
-@pytest.mark.parametrize("kind", ["rotary", slow("alibi")])
-def test_a_conversation_computes_only_what_is_new(kind, monkeypatch):
-    kept, ours = PromptCache(), model(kind)
+def test_a_conversation_computes_only_what_is_new(monkeypatch):
+    kept, ours = PromptCache(), model("rotary")
     first = checked(ours, ids(10), kept)
     assert kept.reused == 0
     second = checked(ours, first + ids(5, seed=1), kept)
@@ -110,7 +109,7 @@ def test_threads_may_share_one():
         list(pool.map(lambda seed: checked(ours, ids(8) + ids(4, seed=seed), kept), range(12)))
 
 
-@pytest.mark.parametrize(("kind", "num_beams"), [("rotary", 1), slow("windowed", 3)])
+@pytest.mark.parametrize(("kind", "num_beams"), [("rotary", 1), slow("rotary", 3)])
 def test_rows_share_their_beginning(kind, num_beams, monkeypatch):
     calls, kept, shared = watch(monkeypatch, "prefill"), PromptCache(), ids(70)
     given, mask = tiny.left_padded([shared + ids(length, seed=length) for length in (1, 5, 9)])

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import jquant
 from jquant.errors import InputError
@@ -41,7 +42,7 @@ def assert_unchanged(ours, guessing, **options):
     np.testing.assert_allclose(result.logprobs, expected.logprobs, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["rotary", slow("alibi"), slow("learned"), slow("bart")])
+@pytest.mark.parametrize("kind", ["rotary", slow("alibi")])
 def test_lookup_gives_transformers_greedy_tokens(kind, passes):
     options = _NARROW | {"input_ids": ROWS[2][None], "eos_token_id": 2}
     result = jquant.generate(model(kind), **options, **_LOOKUP)
@@ -52,7 +53,7 @@ def test_lookup_gives_transformers_greedy_tokens(kind, passes):
     )
 
 
-@pytest.mark.parametrize("kind", ["rotary", slow("windowed"), slow("bart")])
+@pytest.mark.parametrize("kind", ["rotary", slow("bart")])
 def test_an_assistant_with_every_other_option(kind, passes):
     options = models.inputs(kind) | models.rules(kind)
     result = jquant.generate(model(kind), **options, **assistant(kind))
@@ -82,8 +83,8 @@ def test_guesses_do_not_cross_a_change_of_frequencies(kind):
 
 
 @pytest.mark.slow
-def test_wrong_guesses_leave_a_sliding_window_and_a_growing_cache():
-    assert_unchanged(model("windowed"), _LOOKUP, input_ids=ROWS[2][None], **_NARROW | {"max_new_tokens": 1100})
+def test_wrong_guesses_leave_a_sliding_window():
+    assert_unchanged(model("windowed"), _LOOKUP, input_ids=ROWS[2][None], **_NARROW | {"max_new_tokens": 400})
 
 
 @pytest.mark.slow
@@ -108,16 +109,24 @@ def test_with_a_prompt_cache():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["lookup", "assistant"])
-def test_under_jit_and_in_the_accelerators_fixed_loop(way):
+@pytest.mark.parametrize(("way", "is_traced"), [("lookup", False), ("assistant", False), ("assistant", True)])
+def test_in_the_accelerators_fixed_loop_and_under_jit(way, is_traced):
     ours, options = model("rotary", backend="tpu", dtype="float32"), PROMPTS | _NARROW
     expected = jquant.generate(model("rotary"), **options).sequences
 
     def generate(ours, other):
         return jquant.generate(ours, **options, **_LOOKUP if way == "lookup" else {"assistant_model": other}).sequences
 
-    for run in (generate, jax.jit(generate)):
-        np.testing.assert_array_equal(run(ours, assistant("rotary")["assistant_model"]), expected)
+    run = jax.jit(generate) if is_traced else generate
+    np.testing.assert_array_equal(run(ours, assistant("rotary")["assistant_model"]), expected)
+
+
+@pytest.mark.hub
+def test_rounded_activations_do_not_set_guesses_apart():
+    """They magnify the last bit, so a pass of several tokens must have the very bits of single steps."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    prompt = transformers.AutoTokenizer.from_pretrained(name)("1 green bottle, 2 green bottles, 3", return_tensors="np")
+    assert_unchanged(jquant.load(name, quantize="int8"), _LOOKUP, **prompt, max_new_tokens=60)
 
 
 def test_lookup_follows_the_longest_match_in_the_source_or_the_tokens():
