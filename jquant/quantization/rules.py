@@ -72,9 +72,10 @@ class GPTQ:
 
     Attributes:
         damping: the share by which each input's mean square is raised, which keeps weights near their float values.
+            With the customary 0.01, errors move into inputs that are quiet only on text like the calibration's.
     """
 
-    damping: float = 0.01
+    damping: float = 0.25
 
     def __post_init__(self) -> None:
         if not 0 < self.damping < math.inf:

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,10 @@ from jquant.errors import InputError, SchemeError
 from jquant.nn.layer import layers
 from jquant.nn.weights import parts_of
 from jquant.quantization import AWQ, SCHEMES, Extremes, Scheme, SmoothQuant, peers
+from jquant.quantization.calibration.batches import flows
+from jquant.quantization.calibration.moments import Stream, Wanted, advance, gather
 from jquant.quantization.calibration.probing import probe
+from jquant.quantization.calibration.steps import steps
 from jquant_kernels.samples import relative_error
 from tests import tiny
 from tests.families.cases import FAMILIES
@@ -120,7 +124,7 @@ def test_like_blocks_share_their_programs(caplog):
 @pytest.mark.parametrize("method", [SmoothQuant(), AWQ()], ids=repr)
 def test_smoothing_keeps_the_function_and_lowers_the_error(method):
     model = with_outliers()
-    rough = dataclasses.replace(SCHEMES["w8a8"], embedding=None, head=None, gptq=None) if method != AWQ() else PLAIN
+    rough = Scheme(dense=SCHEMES["w8a8"].dense, gptq=None) if method != AWQ() else PLAIN
     assert error(model, dataclasses.replace(rough, smoothing=method), IDS) < 0.7 * error(model, rough)
 
 
@@ -209,3 +213,15 @@ def test_a_layer_inside_a_transform_is_refused():
 def test_a_batch_that_a_foreign_model_does_not_take_is_refused():
     with pytest.raises(InputError, match=r"cannot be called.*'x'"):
         jquant.quantize(nnx.Linear(40, 40, rngs=nnx.Rngs(0)), BODY, calibration={"x": correlated()})
+
+
+def test_the_first_token_counts_half_as_much_as_its_whole_sequence():
+    model, lengths = with_outliers(), np.arange(17, 33)
+    mask = np.arange(32) < lengths[:, None]
+    front, stage = itertools.islice(steps(model), 2)
+    batches = advance(front.run, Stream(front.module, flows(model, [(IDS, mask)])))
+    found = gather(stage.run, "attention.qkv", Wanted(gram=True, stresses_first=True), Stream(stage.module, batches))
+    x, weights = np.asarray(model.decoder.blocks[0].attention_norm(model.embedding(IDS))), mask.astype(float)
+    weights[:, 0] = lengths / 2
+    assert relative_error(found.gram, np.einsum("bt,bti,btj->ij", weights, x, x)) < 1e-5
+    np.testing.assert_allclose(found.peak, np.abs(x[mask]).max(0), rtol=1e-5)
