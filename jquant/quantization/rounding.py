@@ -25,8 +25,6 @@ from jquant_kernels.bits import AnyArray
 _LARGE_SLAB, _SMALL_SLAB = 1 << 17, 1 << 15
 _ODD_GROUPS = 16
 _SLABS_IN_FLIGHT = 3
-# Pages that were given back must be faulted in again, which would take smaller matrices half as long as their rounding.
-_LARGE_MATRIX = 1 << 22
 # Below this, float16 keeps fewer than eight bits of the largest scale.
 _FLOAT16_SCALES = (2.0**-16, 65504.0)
 # As a share of the median: an input that was silent in the data may not be so later.
@@ -91,7 +89,7 @@ def quantize_array(
     parts = (codes.reshape(*leading, -1)[..., :width], *jax.tree.map(lambda a: a.reshape(*leading, -1), (scale, zero)))
     codes, scale, zero = jax.tree.map(np.matrix_transpose, parts) if along_output else parts
     table = None if recipe.table is None else np.asarray(recipe.table, np.float32)
-    if matrix.size > _LARGE_MATRIX:
+    if matrix.size > _LARGE_SLAB:
         _release_freed_memory()
     return QArray.from_codes(codes, scale, format, zero=zero, table=table)
 
