@@ -41,6 +41,8 @@ _DISK = DiskCache("cpu-programs")
 _THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 _COMPILING = threading.Lock()
 _is_enabled = False
+_TURN = threading.RLock()
+_takes_turns = False
 
 with jax.core.eval_context():
     _EAGER = find_top_trace(())
@@ -59,6 +61,12 @@ def cached_programs() -> Iterator[None]:
         yield
     finally:
         _is_enabled = before
+
+
+def take_turns() -> None:
+    """From now on, programs are launched one at a time. Devices that start two in different orders would deadlock."""
+    global _takes_turns
+    _takes_turns = True
 
 
 def jit(function: Function, **options: Any) -> Function:
@@ -80,6 +88,9 @@ class _Program:
         return getattr(self._jitted, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _takes_turns and find_top_trace(()) is _EAGER:
+            with _TURN:
+                return _awaited_on_cpus(self._jitted(*args, **kwargs))
         if not (_is_enabled and find_top_trace(()) is _EAGER and _has_one_cpu_device()):
             return self._jitted(*args, **kwargs)
         named = dict(zip(self._parameters, args, strict=False))
@@ -128,6 +139,11 @@ def _load(key: bytes, arguments: Any) -> jax.stages.Compiled | None:
     for name, code in kernels.items():
         targets.register(name, code)
     return serialize_executable.deserialize_and_load(program, arguments, results)
+
+
+def _awaited_on_cpus(results: Any) -> Any:
+    """CPU devices share their threads, and XLA lets queued programs take those that a running collective needs."""
+    return jax.block_until_ready(results) if jax.default_backend() == "cpu" else results
 
 
 def _several(value: Any) -> Sequence[Any]:
