@@ -43,7 +43,7 @@ class _Entry:
 class PromptCache:
     """Keeps the keys and values of a call for the next, which computes only what follows their common beginning.
 
-    Pass it as `prompt_cache`, with the whole prompt each time. It never changes a result, whatever the prompt or model.
+    Pass it as `prompt_cache`, with the whole prompt each time. Any prompt or model may follow any other.
 
     Attributes:
         reused: how many tokens the latest prompt took from it.
