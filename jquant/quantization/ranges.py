@@ -47,13 +47,11 @@ def _search(groups: jax.Array, importance: jax.Array, low: jax.Array, high: jax.
 
     units = groups * reciprocal(extreme)
 
-    def missed(unit: jax.Array) -> jax.Array:
-        return unit - nearest_level(unit * landings[:, None], recipe) * (1 / landings[:, None])
-
-    def terms(miss: jax.Array, unit: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
+    def terms(unit: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
+        miss = unit - nearest_level(unit * landings[:, None], recipe) * (1 / landings[:, None])
         return weight * miss * miss, weight * miss * unit
 
-    squares, overlap = _summed(missed, terms, units, importance)
+    squares, overlap = _summed(terms, units, importance)
     error, stretch = _refit(squares, overlap, (importance * units * units).sum(0))
     return _at_least(error, stretch / landings[:, None]) * extreme, None
 
@@ -71,13 +69,11 @@ def _search_with_zero(groups: jax.Array, importance: jax.Array, low: jax.Array, 
     total = importance.sum(0)
     mean = (importance * units).sum(0) / total if has_shift else 0
 
-    def missed(unit: jax.Array) -> jax.Array:
-        return unit - (nearest_level(unit * gain + (offset if has_shift else point), recipe) - point) * (1 / gain)
-
-    def terms(miss: jax.Array, unit: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
+    def terms(unit: jax.Array, weight: jax.Array) -> tuple[jax.Array, ...]:
+        miss = unit - (nearest_level(unit * gain + (offset if has_shift else point), recipe) - point) * (1 / gain)
         return weight * miss * miss, weight * miss * (unit - mean), weight * miss
 
-    squares, overlap, misses = _summed(missed, terms, units, importance)
+    squares, overlap, misses = _summed(terms, units, importance)
     mean_miss = misses / total if has_shift else 0
     error, stretch = _refit(squares - misses * mean_miss, overlap, (importance * jnp.square(units - mean)).sum(0))
     zero = -low - _at_least(error, mean - stretch * (mean - mean_miss)) * span if has_shift else _at_least(error, point)
@@ -95,21 +91,15 @@ def _refit(squares: jax.Array, overlap: jax.Array, energy: jax.Array) -> tuple[j
 
 
 def _summed(
-    missed: Callable[[jax.Array], jax.Array],
-    terms: Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, ...]],
-    units: jax.Array,
-    importance: jax.Array,
+    terms: Callable[[jax.Array, jax.Array], tuple[jax.Array, ...]], units: jax.Array, importance: jax.Array
 ) -> tuple[jax.Array, ...]:
     """Sums `[tries, count]` over each group. XLA's CPU code for this loop is five times faster than for a reduction."""
 
-    def add(turn: jax.Array, state: tuple[tuple[jax.Array, ...], jax.Array]) -> tuple[tuple[jax.Array, ...], jax.Array]:
-        # Misses are found a turn ahead, or XLA would find them again for each sum.
-        sums, miss = state
-        return jax.tree.map(jnp.add, sums, terms(miss, units[turn], importance[turn])), missed(units[turn + 1])
+    def add(sums: tuple[jax.Array, ...], row: tuple[jax.Array, jax.Array]) -> tuple[tuple[jax.Array, ...], None]:
+        return jax.tree.map(jnp.add, sums, terms(*row)), None
 
-    first = missed(units[0])
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(terms, first, units[0], importance[0]))
-    return lax.fori_loop(0, len(units), add, (zeros, first))[0]
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(terms, units[0], importance[0]))
+    return lax.scan(add, zeros, (units, importance))[0]
 
 
 def _at_least(error: jax.Array, values: jax.Array) -> jax.Array:
