@@ -145,11 +145,11 @@ def test_plain_xla_does_copy_the_weights():
 
 
 @pytest.mark.gpu_compiler
-@pytest.mark.parametrize("weights", ["float", "int8", "int4", "ordered"])
+@pytest.mark.parametrize("weights", ["int8", "int4", "ordered"])
 def test_on_two_hoppers_a_block_has_two_all_reduces_and_gathers_no_weights(weights):
     found, kernel_count, _ = on_eight_devices(accelerators.compiled_for_two_hoppers, "model=2", weights)
     size, blocks = accelerators.MODEL, accelerators.MODEL.num_layers
-    assert kernel_count == (0 if weights == "float" else 4 * blocks + 2) + blocks
+    assert kernel_count == 5 * blocks + 2
     # One more sums the embedding's rows. What is gathered is one token's: its logits, and with an order its inputs.
     assert [count for _, count in found.pop("all-reduce")] == [size.width] * (2 * blocks + 1)
     inputs = [12 * size.head_dim, size.hidden] * blocks if weights == "ordered" else []

@@ -30,8 +30,8 @@ def keep_local_heads(model: nnx.Module, devices: Devices) -> None:
         return
     axes, shards = devices.model, devices.count(devices.model)
     modules = [module for _, module in nnx.iter_modules(model)]
-    for position, body in _positions(modules):
-        heads = functools.partial(_local, shares_of(body, shards)[0], axes)
+    for position, user in _positions(modules):
+        heads = functools.partial(_local, shares_of(user, shards)[0], axes)
         if isinstance(position, Alibi):
             vars(position)["slopes"] = heads(jnp.asarray(position.slopes, jnp.float32))
         elif isinstance(position, RelativeBuckets):

@@ -102,19 +102,19 @@ class ShardedLayer(OnMesh):
         return jnp.where(((ids >= 0) & (ids < layer.num_embeddings))[..., None], rows, jnp.nan)
 
     def describe(self) -> str:
+        words: list[str | None]
         match self.cut:
             case Whole(reason=reason):
                 words = ["replicated" if reason is None else f"replicated, since {reason}"]
             case Rows(parts=parts):
-                shares = dict.fromkeys(share for part in parts for share in part)
-                words = ["outputs split" if self.outputs else "outputs split and gathered"]
-                words += [word for share in shares for word in _waste(share)]
-                words += ["inputs gathered"] if self.inputs else []
+                words = ["inputs gathered" if self.inputs else None]
+                words += ["outputs split" if self.outputs else "outputs split and gathered"]
+                words += dict.fromkeys(share.excess() for part in parts for share in part)
             case Columns(stored=stored, is_reordered=is_reordered):
-                words = ["inputs gathered and split" if is_reordered else "inputs split", *_waste(stored)]
+                words = ["inputs gathered and split" if is_reordered else "inputs split", stored.excess()]
         if self.weight is not None and self.weight.fsdp:
             words = [*(words if self.weight.model else ()), "fully sharded"]
-        return ", ".join(words)
+        return ", ".join(filter(None, words))
 
     def _cut(self, layer: Layer, weight: HostWeight) -> Cut:
         if not (self.inputs or self.outputs or self.is_large):
@@ -163,10 +163,3 @@ def _fed(x: jax.Array, order: jax.Array, experts: jax.Array | None = None) -> ja
     if experts is None:
         return jnp.take(x, order, axis=-1, mode="fill", fill_value=0)
     return jnp.take_along_axis(x, order[experts], axis=-1, mode="fill", fill_value=0)
-
-
-def _waste(share: Share) -> list[str]:
-    features = share.features
-    real = int((features >= 0).sum())
-    words = [f"{real - share.size} of {share.size} replicated"] if real > share.size else []
-    return words + ([f"{real} padded to {features.size}"] if features.size > real else [])

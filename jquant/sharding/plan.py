@@ -5,6 +5,7 @@ from typing import Any
 
 from flax import nnx
 
+from jquant import programs
 from jquant.errors import InputError
 from jquant.models import Transformer
 from jquant.models.heads import Head
@@ -33,13 +34,14 @@ def place_modules(model: nnx.Module, devices: Devices | None) -> None:
             del module.placement
     if devices is None:
         return
+    programs.take_turns()
     shards = devices.count(devices.model)
     for module in modules:
         if isinstance(module, Layer):
             is_large = module.role in ("embedding", "head") or math.prod(module.weight_shape) >= _LARGE_WEIGHTS
             module.placement = ShardedLayer(devices, is_large=shards > 1 and is_large and isinstance(module, Matrix))
         elif isinstance(module, Transformer | Stack | Head):
-            module.placement = OnMesh(devices)
+            module.placement = OnMesh(devices)  # type: ignore[union-attr]
     for module in modules if shards > 1 else ():
         for layer, inputs, outputs in _pairs(module, shards):
             if not isinstance(layer, Matrix):

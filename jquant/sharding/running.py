@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jquant import programs
 from jquant.cache import Cache
 from jquant.errors import InputError
 from jquant.nn.layer import layers
@@ -52,7 +53,7 @@ def is_on_a_device() -> bool:
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@functools.partial(programs.jit, static_argnums=(0, 1, 2, 3))
 def _run(
     method: Callable[..., Any], devices: Devices, structure: Any, others: tuple[Any, ...], arrays: list[Any]
 ) -> Any:
@@ -76,7 +77,7 @@ def _run(
     in_specs = [None if array is None else specs.get(id(array), jax.P()) for array in arrays]
     # Copies of the last row, since a row of zeros may be no valid input.
     arrays = [_with_rows(array, padding) if padding and id(array) in batched else array for array in arrays]
-    structures = []
+    structures: list[Any] = []
 
     def on_device(arrays: list[Any]) -> tuple[dict[int, Any], ...]:
         arguments, options = rebuilt(arrays)

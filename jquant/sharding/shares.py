@@ -15,11 +15,16 @@ _USUAL_GROUPS = (128, 64, WORD_COLUMNS)
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Share:
-    """`size` features in blocks of `width`, of which `blocks` lists each shard's."""
+    """`size` features in blocks of `width`, of which `blocks` lists each shard's.
+
+    Attributes:
+        heads: what to call the blocks, if they are heads.
+    """
 
     size: int
     width: int
     blocks: tuple[tuple[int, ...], ...]
+    heads: str | None = None
 
     @property
     def features(self) -> np.ndarray:
@@ -31,6 +36,13 @@ class Share:
     @property
     def local_blocks(self) -> int:
         return len(self.blocks[0])
+
+    def excess(self) -> str | None:
+        """In words, what the shards together hold beyond `size`."""
+        features, unit = self.features, self.width if self.heads else 1
+        size, real, held = (int(count) // unit for count in (self.size, (features >= 0).sum(), features.size))
+        steps = [f"replicated to {real}"] * (real > size) + [f"padded to {held}"] * (held > real)
+        return f"{size} {self.heads or 'features'} {' and '.join(steps)}" if steps else None
 
 
 def places(features: np.ndarray, size: int) -> np.ndarray:
@@ -63,8 +75,8 @@ def head_shares(heads: int, kv_heads: int, head_dim: int, shards: int) -> tuple[
     queries = pad_to_multiple(np.arange(heads).reshape(kv_heads, -1), copies, 1, PADDING).reshape(kv_heads * copies, -1)
     keys = np.where(queries[:, :1] >= 0, queries[:, :1] // readers, PADDING)
 
-    def share(rows: np.ndarray, count: int) -> Share:
+    def share(rows: np.ndarray, count: int, name: str) -> Share:
         blocks = pad_to_multiple(rows, shards, 0, PADDING).reshape(shards, -1)
-        return Share(size=count * head_dim, width=head_dim, blocks=tuple(map(tuple, blocks.tolist())))
+        return Share(size=count * head_dim, width=head_dim, blocks=tuple(map(tuple, blocks.tolist())), heads=name)
 
-    return share(queries, heads), share(keys, kv_heads)
+    return share(queries, heads, "heads"), share(keys, kv_heads, "key heads")

@@ -1,6 +1,7 @@
 """Shards on their devices. Each leaf is one JAX array, in which the shards' leaves follow each other along axis 0."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +12,8 @@ import numpy as np
 from jax import lax
 
 import jquant_kernels
+from jquant import programs
 from jquant.sharding.devices import Devices
-from jquant_kernels import BackendName
 from jquant_kernels.bits import AnyArray, pad_to_multiple
 from jquant_kernels.dispatch.transforms import not_before
 
@@ -36,14 +37,12 @@ class Storage:
     def spec(self) -> jax.P:
         return jax.P(self.model + self.fsdp) if self.model or self.fsdp else jax.P()
 
-    def put(self, shard: Callable[[int], Any], backend: BackendName) -> tuple["Storage", Any]:
+    def put(self, shard: Callable[[int], Any], backend: str) -> tuple["Storage", Any]:
         """Asks for this process's shards one at a time, and sends each straight to the devices that hold it."""
         mesh, pieces = self.devices.mesh, self.devices.count(self.fsdp)
         sharding, count = jax.NamedSharding(mesh, self.spec), self.devices.count(self.model) * pieces
-        slots = {
-            device: divmod(where[0].start or 0, pieces)
-            for device, where in sharding.addressable_devices_indices_map((count,)).items()
-        }
+        held_by: Any = sharding.addressable_devices_indices_map((count,))
+        slots = {device: divmod(rows.start or 0, pieces) for device, (rows,) in held_by.items()}
         placed = []
         for index in sorted({index for index, _ in slots.values()}):
             leaves, structure = jax.tree.flatten(shard(index))
@@ -61,7 +60,7 @@ class Storage:
     def get(self, tree: Any) -> list[Any]:
         """Every shard, on the host. If the mesh spans processes, all of them must call this."""
         if not all(leaf.is_fully_addressable for leaf in jax.tree.leaves(tree)):
-            tree = jax.jit(_same, out_shardings=jax.NamedSharding(self.devices.mesh, jax.P()))(tree)
+            tree = _replicated(tree, self.devices)
         leaves, structure = jax.tree.flatten(tree)
         # Through a copy, since JAX would keep the result on the host for as long as the array lives.
         split = [np.split(np.asarray(jnp.copy(leaf)), self.devices.count(self.model)) for leaf in leaves]
@@ -77,7 +76,7 @@ class Storage:
 
     def abstract(self, tree: Any) -> Any:
         leaves, structure = jax.tree.flatten(tree)
-        return structure.unflatten(map(jax.ShapeDtypeStruct, self.shapes, (leaf.dtype for leaf in leaves)))
+        return jax.tree.unflatten(structure, map(jax.ShapeDtypeStruct, self.shapes, (leaf.dtype for leaf in leaves)))
 
     def _whole(self, structure: Any, leaves: Any) -> Any:
         def shaped(leaf: AnyArray, shape: tuple[int, ...]) -> AnyArray:
@@ -91,10 +90,11 @@ def _in_pieces(leaf: np.ndarray, count: int) -> list[np.ndarray]:
     return np.split(pad_to_multiple(leaf.ravel(), count) if len(leaf) % count else leaf, count)
 
 
-def _on_device(array: np.ndarray, device: Any, backend: BackendName) -> jax.Array:
+def _on_device(array: np.ndarray, device: Any, backend: str) -> jax.Array:
     with jax.default_device(device):
         return jax.device_put(jquant_kernels.place(array, backend), device)
 
 
-def _same(tree: Any) -> Any:
-    return tree
+@functools.partial(programs.jit, static_argnums=1)
+def _replicated(tree: Any, devices: Devices) -> Any:
+    return lax.with_sharding_constraint(tree, jax.NamedSharding(devices.mesh, jax.P()))

@@ -50,11 +50,8 @@ def lowered_for_tpus(mesh, weights):
 
 
 def _spread(mesh, weights, backend):
-    """`weights` is a scheme, "float", or "ordered" for int4 with an input order in every block."""
-    scheme = resolve_scheme("int8" if weights == "int8" else "int4")
-    model = random_model(
-        MODEL.spec, dataclasses.replace(scheme, rules=(("*", None),)) if weights == "float" else scheme, "reference"
-    )
+    """`weights` is a scheme, or "ordered" for int4 with an input order in every block."""
+    model = random_model(MODEL.spec, resolve_scheme("int4" if weights == "ordered" else weights), "reference")
     for path, layer in layers(model) if weights == "ordered" else ():
         if layer.is_quantized and "blocks" in path:
             order = np.random.default_rng(0).permutation(layer.weight_shape[1]).astype(np.int32)

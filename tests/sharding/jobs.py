@@ -3,6 +3,7 @@
 import collections
 import re
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -88,9 +89,10 @@ def compiled_generation(folder, mesh, ids, **options):
 
 
 def repeated_calls(folder, mesh, ids, count):
-    """Calls that are all queued before any is awaited."""
+    """Calls from three threads, of which none awaits a result."""
     model = jquant.load(folder, mesh=mesh, quantize="int8")
-    return jax.device_get([model(ids).logits for _ in range(count)])
+    with ThreadPoolExecutor(3) as pool:
+        return jax.device_get(list(pool.map(lambda _: model(ids).logits, range(count))))
 
 
 def parts_called_alone(folder, mesh, ids):

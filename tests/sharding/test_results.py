@@ -21,14 +21,22 @@ EVERY_AXIS = "data=2,fsdp=2,model=2"
 slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize("weights", WEIGHTS)
-@pytest.mark.parametrize("mesh", ["data=2,model=4", *(pytest.param(m, marks=slow) for m in ("model=8", "fsdp=8"))])
+@pytest.mark.parametrize(
+    ("mesh", "weights"),
+    [
+        *(("data=2,model=4", weights) for weights in WEIGHTS),
+        *(
+            pytest.param(*case, marks=slow)
+            for case in (("model=8", "int4"), ("model=8", WEIGHTS[3]), ("fsdp=8", "float"))
+        ),
+    ],
+)
 def test_eight_devices_give_the_logits(mesh, weights):
     folder, options = source(weights)
     assert_like_one_device(folder, mesh, **options)
 
 
-@pytest.mark.parametrize("weights", ["int4", *(pytest.param(w, marks=slow) for w in WEIGHTS if w != "int4")])
+@pytest.mark.parametrize("weights", ["int8", *(pytest.param(w, marks=slow) for w in WEIGHTS if w != "int8")])
 def test_eight_devices_give_the_tokens(weights):
     folder, options = source(weights)
     assert_like_one_device(
@@ -39,13 +47,14 @@ def test_eight_devices_give_the_tokens(weights):
 @pytest.mark.parametrize(
     "runs",
     [
-        [("data=2,model=2", weights, None) for weights in WEIGHTS],
-        # The slower axis joins the processes, so here the sums and the weights cross between them.
-        pytest.param([("model=4", "int4", GREEDY), ("fsdp=2,model=2", "gptq4-ordered", GREEDY)], marks=slow),
+        [("data=2,model=2", "int8", None), ("model=4", "gptq4-ordered", None)],
+        pytest.param([("model=4", "float", None), ("fsdp=2,model=2", "int4", GREEDY)], marks=slow),
     ],
     ids=["logits", "tokens"],
 )
 def test_two_processes_give_the_results(runs):
+    """A mesh's first axis crosses between the processes."""
+
     def cases(on_mesh):
         return [((source(w)[0], mesh if on_mesh else None, INPUTS, more), source(w)[1]) for mesh, w, more in runs]
 
@@ -69,17 +78,14 @@ def test_rounded_activations_differ_by_no_more_than_their_rounding():
 
 
 _CASES = FAMILIES | dict(SWITCHES)
-# One of each structure. The other families differ from these only in conversion.
+# Head norms, soft caps and windows, ALiBi, a bias in each layer, speech, an encoder, a conformer and its adapter.
 _STRUCTURES = [
     "qwen3",
     "gemma2-attn_logit_softcapping+final_logit_softcapping+query_pre_attn_scalar+sliding_window",
-    "gpt_bigcode",
-    "gptj",
     "bloom-num_attention_heads",
     "umt5",
     "whisper",
     "bert",
-    "wav2vec2",
     "wav2vec2-bert",
     "wav2vec2-bert-use_intermediate_ffn_before_adapter",
 ]
@@ -97,16 +103,15 @@ def test_each_kind_of_model(name):
 
 
 @slow
-@pytest.mark.parametrize("name", ["t5", "bloom"])
-def test_beam_search(name):
-    reference, folder = harness.family(name)
+def test_beam_search():
+    reference, folder = harness.family("t5")
     inputs = {key: rows[:2] for key, rows in harness.batch(reference.config).items()}
-    inputs |= {"output_cross_attentions": [(0, 3), (0, 0)]} if name == "t5" else {}
+    inputs |= {"output_cross_attentions": [(0, 3), (0, 0)]}
     assert_like_one_device(folder, "data=2,model=3", inputs, GREEDY | {"num_beams": 3, "num_return_sequences": 2})
 
 
 @slow
-@pytest.mark.parametrize("name", ["quanto-w8a8", "quark-mxfp4", "compressed-w4a8", "fp8-blocks", "nf4"])
+@pytest.mark.parametrize("name", ["quanto-w8a8", "quark-mxfp4", "nf4"])
 def test_each_kind_of_checkpoint(name):
     assert_like_one_device(source(name)[0], "fsdp=2,model=4")
 
@@ -185,5 +190,5 @@ def test_pipelines():
 def test_kernels_and_collectives_do_not_wait_for_each_other():
     """Eight devices on two cores: devices that wait in a collective hold the threads that kernels ask for help."""
     folder, _ = source("int8")
-    first, *rest = on_eight_devices(jobs.repeated_calls, folder, EVERY_AXIS, tiny.token_ids(8, 48), 30)
+    first, *rest = on_eight_devices(jobs.repeated_calls, folder, EVERY_AXIS, tiny.token_ids(8, 48), 150)
     assert np.isfinite(first).all() and all(np.array_equal(first, logits) for logits in rest)

@@ -43,14 +43,18 @@ def test_inspect_says_what_is_padded_and_what_is_replicated():
     placements = {
         layer["path"].removeprefix("decoder.blocks.0."): layer["placement"] for layer in json.loads(printed)["layers"]
     }
-    assert placements["attention.qkv"] == "outputs split, 144 padded to 256, 48 of 48 replicated, 96 padded to 128"
-    assert placements["feed_forward.down"] == "inputs split, 224 padded to 256"
+    assert placements["attention.qkv"] == (
+        "outputs split, 9 heads padded to 16, 3 key heads replicated to 6 and padded to 8"
+    )
+    assert placements["feed_forward.down"] == "inputs split, 224 features padded to 256"
     assert placements["attention_norm"] == "replicated"
     table = on_eight_devices(jobs.command, "inspect", source("gptq4-ordered")[0], "--mesh", "fsdp=2,model=3")
     assert "inputs gathered and split, fully sharded" in table and table.endswith("each device of fsdp=2,model=3\n")
 
 
-@pytest.mark.parametrize("weights", ["float", "int4", "gptq3-v2-ordered", pytest.param("quanto-w8a8", marks=slow)])
+@pytest.mark.parametrize(
+    "weights", ["float", pytest.param("int4", marks=slow), "gptq3-v2-ordered", pytest.param("quanto-w8a8", marks=slow)]
+)
 def test_saving_gives_the_files_of_one_device(weights, tmp_path):
     folder, options = source(weights)
     for name, mesh in {"one": None, "many": "fsdp=2,model=4"}.items():

@@ -20,7 +20,7 @@ def inspect(
     loaded = jquant.load(model, quantize=quantize, dtype=dtype, backend=backend, mesh=mesh, revision=revision)
     reports = sorted(jquant.inspect(loaded), key=lambda report: _natural_order(report.path))
     weights, size = sum(math.prod(report.shape) for report in reports), sum(report.bytes for report in reports)
-    summary = {
+    summary: dict[str, object] = {
         "family": loaded.origin.family,
         "backend": loaded.backend,
         "dtype": str(loaded.dtype),
