@@ -49,8 +49,8 @@ def _random_tensors(config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray, A
     yield "model.norm.weight", *norm
     block = {name: blocks(*shape, types.Q4_0, 0, 0.2) for name, shape in block_shapes(config).items()}
     for index in range(config["num_hidden_layers"]):
-        for name, tensor in (block | {"input_layernorm": norm, "post_attention_layernorm": norm}).items():
-            yield f"model.layers.{index}.{name}.weight", *tensor
+        for name, (tensor, kind) in (block | {"input_layernorm": norm, "post_attention_layernorm": norm}).items():
+            yield f"model.layers.{index}.{name}.weight", tensor, kind
 
 
 def _write_floats(folder: Path, path: Path) -> None:

@@ -65,7 +65,7 @@ def _graph(source: Path) -> Any:
 
     epsilon = config["layer_norm_eps"]
     tables = [tensors[f"embeddings.{name}_embeddings.weight"] for name in ("word", "position", "token_type")]
-    inputs = ("ids", "types", *tables, *norm("embeddings"), "mask")
+    inputs: list[str | np.ndarray] = ["ids", "types", *tables, *norm("embeddings"), "mask"]
     x = node("EmbedLayerNormalization", *inputs, also=("lengths",), epsilon=epsilon)
     for block in (f"encoder.layer.{index}" for index in range(config["num_hidden_layers"])):
         weight, bias = (

@@ -9,8 +9,9 @@ from tests.pipelines import checkpoints
 TEXTS = ["a b", "the cat naps.", "dog", "the dog naps. a cat naps. a b"] * 3
 
 
-def test_every_text_lies_in_one_pack_with_almost_no_padding():
-    items = [[length] * length for length in np.random.default_rng(0).integers(5, 130, 1001).tolist()]
+@pytest.mark.parametrize("longest", [14, 130])
+def test_every_text_lies_in_one_pack_with_almost_no_padding(longest):
+    items = [[length] * length for length in np.random.default_rng(0).integers(5, longest, 1001).tolist()]
     seen, widths = [], []
     for pack in packs([len(item) for item in items], 32):
         assert [row.tolist() for row in pack.split(pack.join(items))] == [items[index] for index in pack.indices]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy
 
@@ -52,6 +53,6 @@ class MaskFilling(Reading):
 
 
 @programs.jit
-def _head(model: Transformer, states: jax.Array) -> jax.Array:
+def _head(model: Transformer, states: jax.Array | np.ndarray) -> jax.Array:
     assert isinstance(model.head, LanguageHead) and model.embedding is not None
-    return model.head(states.astype(model.dtype), model.embedding)
+    return model.head(jnp.asarray(states, model.dtype), model.embedding)

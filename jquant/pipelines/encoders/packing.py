@@ -13,6 +13,7 @@ from jquant import programs, specs
 from jquant.generation.buckets import source_length
 from jquant.models import Transformer
 from jquant.models.io import StackInputs
+from jquant.pipelines.batching import power_of_two_within
 
 # Enough for full speed in the matmuls, while the activations still fit the processor's caches.
 _TOKENS = 512
@@ -51,9 +52,13 @@ def packs(lengths: Sequence[int], most_texts: int) -> Iterator[Pack]:
     """Packs that hold every text once. A text that is longer than a row has one to itself."""
     upcoming, waiting = iter(range(len(lengths))), list[int]()
     while waiting := waiting + list(itertools.islice(upcoming, _LOOKAHEAD + most_texts - len(waiting))):
+        room = _TOKENS
+        if len(waiting) > most_texts:
+            # Short texts fill a narrower row, where they would leave a wide one partly empty.
+            room = power_of_two_within(min(room, sum(lengths[index] for index in waiting[:most_texts])))
         indices, edges, skipped = list[int](), [0], []
         for index in waiting:
-            if not indices or (len(indices) < most_texts and edges[-1] + lengths[index] <= _TOKENS):
+            if not indices or (len(indices) < most_texts and edges[-1] + lengths[index] <= room):
                 indices.append(index)
                 edges.append(edges[-1] + lengths[index])
             else:
@@ -89,7 +94,7 @@ def run_packs(
 
 
 @functools.partial(programs.jit, static_argnums=(0, 4))
-def _run(structure: Any, weights: list[jax.Array], inputs: StackInputs, spans: jax.Array, labelled: bool) -> jax.Array:
+def _run(structure: Any, weights: list[jax.Array], inputs: StackInputs, spans: Any, labelled: bool) -> jax.Array:
     model, inputs = jax.tree.unflatten(structure, weights), dataclasses.replace(inputs, spans=spans)
     states = model.encoder(inputs, model.embedding, model.dtype, model.backend).last_hidden_state
     return model.head(states) if labelled else states

@@ -72,7 +72,7 @@ def select(encoded: Output, rows: list[int]) -> Output:
 
 
 @programs.jit
-def _take(encoded: Output, rows: jax.Array) -> Output:
+def _take(encoded: Output, rows: jax.Array | np.ndarray) -> Output:
     return jax.tree.map(lambda array: array[rows], encoded)
 
 
