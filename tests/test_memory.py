@@ -52,11 +52,11 @@ def test_loading_a_real_checkpoint_holds_no_float_copy():
     assert packed < growth <= packed + 3 * 4 * 49152 * 960
 
 
-def float_matrices(model):
+def float_matrices(model, dtypes="f32|f16|bf16"):
     """The float arrays of a weight's size in the compiled program that prefills and decodes."""
     generate = jax.jit(lambda model, ids: jquant.generate(model, ids, max_new_tokens=3).sequences)
     text = generate.lower(model, tiny.token_ids(1, 5)).compile().as_text()
-    shapes = {tuple(map(int, shape.split(","))) for shape in re.findall(r"\b(?:f32|f16|bf16)\[([\d,]+)\]", text)}
+    shapes = {tuple(map(int, shape.split(","))) for shape in re.findall(rf"\b(?:{dtypes})\[([\d,]+)\]", text)}
     return {shape for shape in shapes if np.prod(shape) >= 256 * 256}
 
 
@@ -68,6 +68,12 @@ def wide():
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 def test_no_compiled_program_holds_a_dequantized_matrix(wide, scheme):
     assert float_matrices(jquant.load(wide, quantize=scheme)) == set()
+
+
+@pytest.mark.parametrize("architecture", ["LlamaForCausalLM", "MixtralForCausalLM"])
+def test_no_compiled_program_widens_a_16_bit_table_or_stack(architecture):
+    model = jquant.load(tiny.save(tiny.build(architecture, **WIDE).bfloat16()))
+    assert not float_matrices(model, "f32") & {leaf.shape for leaf in jax.tree.leaves(model)}
 
 
 def test_the_search_for_matrices_finds_those_of_plain_xla(wide):

@@ -140,7 +140,7 @@ class Embed(Matrix):
         table = parts_of(weight)[0].weight
         if isinstance(table, QArray):
             return jquant_kernels.lookup(table, ids, self.dtype)
-        return table.at[ids].get(mode="fill", wrap_negative_indices=False).astype(self.dtype)
+        return jquant_kernels.take(table, jnp.asarray(ids), self.dtype, backend=self.backend)
 
     def attend(self, query: jax.Array) -> jax.Array:
         """`query @ embedding.T`: the table as a tied output head."""
@@ -167,7 +167,9 @@ class ExpertDense(Matrix):
         for part in parts_of(weight):
             inputs, outputs = jax.tree.map(lambda leaf: leaf[experts], (part.inputs, part.outputs))
             activations = self.activations if inputs is None else "float"
-            y = jquant_kernels.expert_matmul(rounded(x, inputs), part.weight, experts, activations=activations)
+            y = jquant_kernels.expert_matmul(
+                rounded(x, inputs), part.weight, experts, activations=activations, backend=self.backend
+            )
             results.append(rounded(y, outputs))
         y = jnp.concatenate(results, -1)
         return (y * shares[0][..., None]).sum(-2) if shares else y

@@ -109,6 +109,10 @@ class Backend(abc.ABC):
         """`run(x, residual, weight, bias)`: `residual`, unless None, plus the product after any `nonlinearity`."""
         raise Declined(_XLA_FUSES)
 
+    def take(self, table: jax.Array) -> Kernel:
+        """`run(ids, table)` gives `table[ids]`, for int32 `ids` `[M]` that are in range."""
+        raise Declined(_XLA_FUSES)
+
     def split_heads(
         self, heads: jax.Array, kv_heads: int, rotation: Rotation | None, cache: KeyValues | None
     ) -> Kernel:

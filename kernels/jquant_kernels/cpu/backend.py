@@ -20,7 +20,7 @@ from jquant_kernels.cpu.attention.tiled import TiledAttention
 from jquant_kernels.cpu.codegen.isa import LANES, InstructionSet, host_instruction_sets
 from jquant_kernels.cpu.codegen.vectors import FLOAT_DTYPES
 from jquant_kernels.cpu.float_matmul import StreamedMatmul, TiledMatmul
-from jquant_kernels.cpu.lookup import Lookup
+from jquant_kernels.cpu.lookup import Lookup, Take
 from jquant_kernels.cpu.matmul import BULK_BANDS, Matmul
 from jquant_kernels.cpu.memory import Allocator
 from jquant_kernels.cpu.rowwise import Activate, Normalize
@@ -129,6 +129,12 @@ class CpuBackend(Backend):
             return handler(x[None], weight, bias=bias, residual=None if residual is None else residual[None])[0]
 
         return Kernel(plain.name, run)
+
+    def take(self, table: jax.Array) -> Kernel:
+        if table.dtype != jnp.bfloat16 or table.size == 0:
+            raise Declined("only of bfloat16 does XLA widen a whole array to read a slice")
+        handler = Take(isa=self.isa, dtype=np.dtype(table.dtype), rank=table.ndim)
+        return Kernel(handler.name, handler)
 
     def split_heads(
         self, heads: jax.Array, kv_heads: int, rotation: Rotation | None, cache: KeyValues | None

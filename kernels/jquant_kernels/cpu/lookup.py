@@ -1,6 +1,7 @@
-"""Rows of a packed matrix, as floats."""
+"""Rows of a packed matrix, as floats, or of a plain one."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ import numpy as np
 from jquant_kernels.cpu.codegen.ffi import Frame, Handler
 from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.isa import LANES
+from jquant_kernels.cpu.codegen.pointers import Pointer
 from jquant_kernels.cpu.codegen.values import Value
 from jquant_kernels.cpu.layout import BLOCK, blocks_per_group
+from jquant_kernels.cpu.rowwise import each_row
 from jquant_kernels.cpu.weights import Encoding, Weights, leaves
 from jquant_kernels.qarray import QArray
 
@@ -28,12 +31,9 @@ class Lookup(Handler):
     def emit(self, frame: Frame) -> None:
         weights = Weights(frame, self.isa, self.encoding)
         rows = frame.attribute("rows", np.int64)
-        ids, (count,) = frame.operand("ids", np.int32, None)
+        ids, count = _checked_ids(frame, rows)
         out, (_, columns) = frame.result("out", np.float32, count, weights.blocks * BLOCK)
         weights.require_shape(frame, rows, columns)
-        for at in loop(0, count):
-            row = (ids + at).load().astype(np.int64)
-            frame.require((row >= 0) & (row < rows), "an id lies outside the table")
 
         @frame.parallel(count)
         def read_row(at: Value) -> None:
@@ -42,3 +42,32 @@ class Lookup(Handler):
                 target, factor = out + at * columns + index * BLOCK, block.factor()[0]
                 for column, values in block.columns():
                     (target + column).store(values[0] * factor)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Take(Handler):
+    """Copies the members of a plain array that has `rank` axes."""
+
+    dtype: np.dtype
+    rank: int
+
+    def __call__(self, ids: jax.Array, table: jax.Array) -> jax.Array:
+        return self.call([table, ids], [jax.ShapeDtypeStruct((len(ids), *table.shape[1:]), self.dtype)])
+
+    def emit(self, frame: Frame) -> None:
+        table, (rows, *shape) = frame.operand("table", self.dtype, *[None] * self.rank)
+        ids, count = _checked_ids(frame, rows)
+        out, _ = frame.result("out", self.dtype, count, *shape)
+        size = functools.reduce(Value.__mul__, shape)
+
+        @each_row(frame, count, size)
+        def copy(at: Value) -> None:
+            (out + at * size).copy_from(table + (ids + at).load().astype(np.int64) * size, size)
+
+
+def _checked_ids(frame: Frame, rows: Value) -> tuple[Pointer, Value]:
+    ids, (count,) = frame.operand("ids", np.int32, None)
+    for at in loop(0, count):
+        row = (ids + at).load().astype(np.int64)
+        frame.require((row >= 0) & (row < rows), "an id lies outside the table")
+    return ids, count

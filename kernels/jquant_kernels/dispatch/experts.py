@@ -9,7 +9,8 @@ from jax import lax
 
 from jquant_kernels import reference
 from jquant_kernels.dispatch import calls, fallbacks, selection
-from jquant_kernels.dispatch.dense import ROUNDED_DTYPES, may_round
+from jquant_kernels.dispatch.dense import ROUNDED_DTYPES, float_matmul, may_round
+from jquant_kernels.dispatch.fusions import take
 from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_product
 from jquant_kernels.dispatch.transforms import batched_by_rows, differentiated_as
 from jquant_kernels.errors import OperandError
@@ -19,17 +20,25 @@ _LARGEST_TILE = 128
 
 
 def expert_matmul(
-    x: jax.Array, weight: QArray | jax.Array, experts: jax.Array, *, activations: Activations = "auto"
+    x: jax.Array,
+    weight: QArray | jax.Array,
+    experts: jax.Array,
+    *,
+    activations: Activations = "auto",
+    backend: str = "auto",
 ) -> jax.Array:
     """Multiplies each row of `x` `[..., K]` by the matrix of `weight` `[E, N, K]` that `experts` `[...]` names.
 
     An expert that does not exist gives a row of NaN. `activations` is as for `matmul`, and a float weight ignores it.
+    `backend` is for a float weight, since a `QArray` knows its own.
     """
-    return _expert_matmul(x, weight, as_int32("experts", experts), activations)
+    return _expert_matmul(x, weight, as_int32("experts", experts), activations, backend)
 
 
-@functools.partial(jax.jit, static_argnames="activations")
-def _expert_matmul(x: jax.Array, weight: QArray | jax.Array, experts: jax.Array, activations: Activations) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("activations", "backend"))
+def _expert_matmul(
+    x: jax.Array, weight: QArray | jax.Array, experts: jax.Array, activations: Activations, backend: str
+) -> jax.Array:
     if not isinstance(weight, QArray):
         check_floats(weight=weight)
     check_product(x, weight.shape, ndim=3, activations=activations)
@@ -46,7 +55,7 @@ def _expert_matmul(x: jax.Array, weight: QArray | jax.Array, experts: jax.Array,
 
     def kernel(tiles: jax.Array, tile_experts: jax.Array, weight: QArray | jax.Array) -> jax.Array:
         if not isinstance(weight, QArray):
-            return fallbacks.tiled_matmul(tiles, weight, tile_experts)
+            return lax.map(lambda pair: _float_tile(*pair, weight, backend), (tiles, tile_experts))
         scale: jax.Array | int = 1
         if activations in ROUNDED_DTYPES:
             # Every float dtype holds the codes exactly, and a power of two keeps their float16 sums in range.
@@ -67,6 +76,10 @@ def _expert_matmul(x: jax.Array, weight: QArray | jax.Array, experts: jax.Array,
         tiles = jnp.zeros((len(tile_experts) * tile_rows, rows.shape[1]), x.dtype).at[places].set(rows)
         result = lax.collapse(multiply(tiles.reshape(-1, tile_rows, rows.shape[1]), tile_experts, weight), 0, 2)[places]
     return jnp.where((in_range == experts)[:, None], result, jnp.nan).reshape(shape)
+
+
+def _float_tile(tile: jax.Array, expert: jax.Array, weight: jax.Array, backend: str) -> jax.Array:
+    return float_matmul(tile, take(weight, expert, weight.dtype, backend=backend), transposed=True, backend=backend)
 
 
 def _sort_into_tiles(experts: jax.Array, count: int, tile_rows: int) -> tuple[jax.Array, jax.Array]:

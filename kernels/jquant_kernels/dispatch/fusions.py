@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 
 from jquant_kernels import reference
 from jquant_kernels.backend import Backend, Declined, Kernel
@@ -16,7 +18,7 @@ from jquant_kernels.dispatch import selection
 from jquant_kernels.dispatch.attention import append, check_cache
 from jquant_kernels.dispatch.backends import get_backend, resolve_backend
 from jquant_kernels.dispatch.dense import matmul, may_round
-from jquant_kernels.dispatch.operands import Activations, check_floats, check_quantized
+from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_quantized
 from jquant_kernels.dispatch.transforms import Operation, batched_by_rows, differentiated_as
 from jquant_kernels.errors import OperandError
 from jquant_kernels.keyvalues import KeyValues
@@ -112,6 +114,22 @@ def split_heads(
 
     operands = [heads, rotation, cache, starts]
     return _fused(backend, lambda own: own.split_heads(heads, kv_heads, rotation, cache), stepwise, operands)
+
+
+def take(table: jax.Array, ids: jax.Array, dtype: DTypeLike, *, backend: str = "auto") -> jax.Array:
+    """`lookup` for a float table, or a stack of matrices, without a widened copy of it."""
+    return _take(table, as_int32("ids", ids), jnp.dtype(dtype), backend)
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "backend"))
+def _take(table: jax.Array, ids: jax.Array, dtype: np.dtype, backend: str) -> jax.Array:
+    check_floats(table=table)
+    if table.ndim < 2:
+        raise OperandError(f"The table has shape {table.shape}; expected at least 2 axes.")
+    in_range = jnp.clip(ids, 0, len(table) - 1)
+    rows = _fused(backend, lambda own: own.take(table), lambda ids, table: table[ids], [in_range.ravel()], table)
+    is_found = (in_range == ids).reshape(-1, *[1] * (table.ndim - 1))
+    return jnp.where(is_found, rows.astype(dtype), jnp.nan).reshape(*ids.shape, *table.shape[1:])
 
 
 def _fused(name: str, find: Callable[[Backend], Kernel], stepwise: Operation, rows: list[Any], *shared: Any) -> Any:

@@ -143,6 +143,8 @@ def check_each_kernel(backend):
     check_float_matmul(backend, 3, (37, 70), jnp.bfloat16, False)
     check_float_matmul(backend, 9, (37, 150), jnp.bfloat16, True)
     check_append(backend, jnp.float16)
+    stack, ids = checks.normal((5, 3, 7), jnp.bfloat16), np.int32([4, 0, 4])
+    np.testing.assert_array_equal(jax.jit(backend.take(stack).run)(ids, stack), stack[ids], strict=True)
     check_normalize(backend, 3, centered=True)
     check_split_heads(backend, 20, jnp.float16 if backend.isa.converts_halves else jnp.float32)
     check_fused_matmul(backend, 3)
