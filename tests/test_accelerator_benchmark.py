@@ -111,7 +111,6 @@ def test_targets_are_met_missed_or_not_measured():
 @pytest.mark.slow
 def test_bench_tunes_and_times_a_model(tmp_path, monkeypatch):
     monkeypatch.setenv("JQUANT_TUNING_TABLE", str(tmp_path / "tuned.json"))
-    monkeypatch.setattr("jquant.cli.app._cache_compiled_programs", lambda: None)
     monkeypatch.setattr("jax.clear_caches", lambda: None)
     arguments = ["bench", str(tiny.gpt2()[1]), "--quantize", "int8", "--prompt-tokens", "1", "--new-tokens", "4"]
     run = functools.partial(CliRunner().invoke, app, catch_exceptions=False)

@@ -15,11 +15,6 @@ from tests.pipelines.test_labels import LABELS, TAGS, TEXTS
 from tests.pipelines.test_speech import RATE, letters_only, noise
 
 
-@pytest.fixture(autouse=True)
-def _no_program_cache(monkeypatch):
-    monkeypatch.setattr(app, "_cache_compiled_programs", lambda: None)
-
-
 def run(*arguments, stdin=None, status=0):
     result = CliRunner().invoke(app.app, [*map(str, arguments)], input=stdin, catch_exceptions=False)
     assert result.exit_code == status, result.stderr
