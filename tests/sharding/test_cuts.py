@@ -13,7 +13,6 @@ from jquant.sharding import resolve_mesh
 from jquant.sharding.cuts import Columns, Rows, Whole
 from jquant.sharding.shares import even_share, head_shares
 from jquant_kernels import QArray, QFormat
-from tests import tiny
 from tests.checkpoints.harness import as_floats
 
 FORMATS = {
@@ -118,6 +117,5 @@ def test_the_model_axis_has_neighbouring_devices():
 
 
 def test_a_mesh_takes_only_loaded_models():
-    model = jquant.load(tiny.llama()[1])
     with pytest.raises(InputError, match="A mesh takes a model from"):
-        jquant.to(model.decoder, mesh="model=1")
+        jquant.to(jquant.nn.Dense(4, 4), mesh="model=1")

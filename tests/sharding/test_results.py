@@ -25,10 +25,7 @@ slow = pytest.mark.slow
     ("mesh", "weights"),
     [
         *(("data=2,model=4", weights) for weights in WEIGHTS),
-        *(
-            pytest.param(*case, marks=slow)
-            for case in (("model=8", "int4"), ("model=8", WEIGHTS[3]), ("fsdp=8", "float"))
-        ),
+        *(pytest.param(*case, marks=slow) for case in (("model=8", "int4"), ("fsdp=8", "gptq4-ordered"))),
     ],
 )
 def test_eight_devices_give_the_logits(mesh, weights):
@@ -44,16 +41,11 @@ def test_eight_devices_give_the_tokens(weights):
     )
 
 
-@pytest.mark.parametrize(
-    "runs",
-    [
-        [("data=2,model=2", "int8", None), ("model=4", "gptq4-ordered", None)],
-        pytest.param([("model=4", "float", None), ("fsdp=2,model=2", "int4", GREEDY)], marks=slow),
-    ],
-    ids=["logits", "tokens"],
-)
-def test_two_processes_give_the_results(runs):
+@slow
+def test_two_processes_give_the_results():
     """A mesh's first axis crosses between the processes."""
+    meshes = ["model=4", "data=2,model=2", "fsdp=2,model=2", "model=4"]
+    runs = list(zip(meshes, WEIGHTS, [None, GREEDY, None, None], strict=True))
 
     def cases(on_mesh):
         return [((source(w)[0], mesh if on_mesh else None, INPUTS, more), source(w)[1]) for mesh, w, more in runs]
@@ -78,7 +70,7 @@ def test_rounded_activations_differ_by_no_more_than_their_rounding():
 
 
 _CASES = FAMILIES | dict(SWITCHES)
-# Head norms, soft caps and windows, ALiBi, a bias in each layer, speech, an encoder, a conformer and its adapter.
+# Head norms, soft caps and windows, ALiBi, a bias in each layer, speech, an encoder, and a conformer with its adapter.
 _STRUCTURES = [
     "qwen3",
     "gemma2-attn_logit_softcapping+final_logit_softcapping+query_pre_attn_scalar+sliding_window",
@@ -86,12 +78,11 @@ _STRUCTURES = [
     "umt5",
     "whisper",
     "bert",
-    "wav2vec2-bert",
     "wav2vec2-bert-use_intermediate_ffn_before_adapter",
 ]
 
 
-@pytest.mark.parametrize("name", ["t5", "mixtral", *(pytest.param(name, marks=slow) for name in _STRUCTURES)])
+@pytest.mark.parametrize("name", ["t5", *(pytest.param(name, marks=slow) for name in ("mixtral", *_STRUCTURES))])
 def test_each_kind_of_model(name):
     reference, folder = harness.checkpoint(_CASES[name])
     inputs = harness.batch(reference.config)

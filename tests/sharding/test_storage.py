@@ -27,7 +27,7 @@ def files(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize("scheme", [None, "int8"])
+@pytest.mark.parametrize("scheme", [pytest.param(None, marks=slow), "int8"])
 def test_each_device_holds_its_share_and_the_host_about_one_tensor(scheme):
     (whole,), _, usual_peak = on_eight_devices(jobs.footprint, even_llama(), None, quantize=scheme)
     for mesh, shares in {"model=8": 8, "fsdp=8": 8, "data=2,fsdp=2,model=2": 4}.items():
@@ -69,6 +69,7 @@ def test_two_processes_save_the_files_of_one_device(tmp_path):
     assert files(tmp_path / "0") == files(tmp_path / "1") == files(tmp_path / "one")
 
 
+@slow
 def test_a_model_moves_between_meshes_and_backends(tmp_path):
     folder, steps = harness.family("mixtral")[1], [None, {"mesh": "model=3"}, {"scheme": "int8"}, {"backend": "tpu"}]
     assert on_eight_devices(jobs.saved, folder, tmp_path / "a", steps) == ("tpu", {"model": 3})
