@@ -24,6 +24,7 @@ from jquant.models import Transformer
 from jquant.nn.layer import layers as named_layers
 from jquant.nn.layer import weight_bytes
 from jquant.quantization import SchemeLike
+from jquant.sharding import MeshLike
 
 # A scheme or its name, "none" for no quantization, or the folder or Hub name of a quantized checkpoint.
 Version: TypeAlias = str | os.PathLike[str] | SchemeLike
@@ -50,6 +51,7 @@ def evaluate(
     batch_size: int = 1,
     dtype: str | None = None,
     backend: str = "auto",
+    mesh: MeshLike | None = None,
     revision: str | None = None,
     progress: bool | None = None,
 ) -> Report:
@@ -62,6 +64,7 @@ def evaluate(
         calibration: given to `jquant.load` with each scheme.
         layers: whether to measure each layer's error, which keeps the float model in memory throughout.
         dtype: that of the schemes' arithmetic.
+        mesh: the devices that each version is spread over, as for `jquant.load`.
     """
     if batch_size < 1:
         raise InputError(f"The batch size is {batch_size}; it must be at least 1.")
@@ -77,7 +80,7 @@ def evaluate(
     resolved = jquant_kernels.resolve_backend(backend)
     # Accelerator kernels multiply in 16 bits, and plain XLA is asked for all 32.
     exact = "reference" if versions and resolved != "cpu" else resolved
-    timed_load = functools.partial(_timed_load, progress=progress)
+    timed_load = functools.partial(_timed_load, mesh=mesh, progress=progress)
     reference: Transformer | None
     reference, seconds = timed_load(source, revision=revision, backend=exact, dtype="float32" if versions else dtype)
     is_quantized = any(layer.is_quantized for _, layer in named_layers(reference))

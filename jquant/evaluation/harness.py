@@ -10,9 +10,9 @@ import numpy as np
 
 from jquant.errors import InputError, JQuantError
 from jquant.evaluation.extras import require
-from jquant.evaluation.likelihood import score_continuations
 from jquant.evaluation.text import position_limits
 from jquant.generation import stream
+from jquant.generation.scoring import scores_as_computed
 from jquant.pipelines import pipeline
 from jquant.pipelines.base import check_count
 from jquant.pipelines.batching import batches
@@ -95,10 +95,11 @@ class HarnessModel(_models.TemplateLM):  # type: ignore[misc, name-defined]
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
         pairs = [self._fitted(context, continuation) for _, context, continuation in requests]
+        contexts, targets = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         results = [(0.0, False)] * len(pairs)
         with self._pipeline.progress_bar(len(pairs), "requests") as bar:
-            for index, logprob, is_greedy in score_continuations(self.model, pairs, self.batch_size):
-                results[index] = logprob, is_greedy
+            for index, scored in scores_as_computed(self.model, contexts, targets, batch_size=self.batch_size):
+                results[index] = scored.total, bool(scored.is_greedy.all())
                 if (key := requests[index][0]) is not None:
                     self.cache_hook.add_partial("loglikelihood", key, results[index])
                 bar.update()

@@ -20,6 +20,7 @@ from jquant.models import Transformer
 from jquant.models.block import Block
 from jquant.models.io import StackInputs
 from jquant.nn.context import Context
+from jquant.quantization import to
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,6 +47,8 @@ def layer_errors(
     """The errors of each stack's front end, of every attention and feed-forward layer, and of the head."""
     if model.spec != reference.spec:
         raise InputError("The two models have different layers; compare versions of one model.")
+    # Values that are recorded inside a trace cannot leave a `shard_map`.
+    reference, model = (each if each.mesh is None else to(each, mesh=None) for each in (reference, model))
     totals: dict[str, Any] = {}
     for batch in progress_bar(batches, "Layers", progress):
         sums = jax.device_get(_error_sums(reference.anonymous(), model.anonymous(), batch))

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from jquant.cli.options import Backend, Json, Model, Revision
+from jquant.cli.options import Backend, Json, Mesh, Model, Revision
 from jquant.cli.texts import read_verbatim
 
 
@@ -35,6 +35,7 @@ def eval(
     batch_size: Annotated[int, typer.Option(min=1, help="Examples in each teacher-forced pass.")] = 1,
     dtype: Annotated[str | None, typer.Option(help="Of the schemes' arithmetic: float32, bfloat16 or float16.")] = None,
     backend: Backend = "auto",
+    mesh: Mesh = None,
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
@@ -66,6 +67,7 @@ def eval(
         batch_size=batch_size,
         dtype=dtype,
         backend=backend,
+        mesh=mesh,
         revision=revision,
     )
     print(json.dumps(report.as_dict()) if as_json else report.table(), flush=True)
