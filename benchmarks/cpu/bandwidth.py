@@ -1,4 +1,4 @@
-"""How fast these threads can read memory, which bounds batch-1 decoding."""
+"""How fast these threads can read memory, which bounds batch-1 decoding. A limit is the best pass seen."""
 
 import functools
 import time
@@ -27,12 +27,11 @@ def memory_reader(_: Path, threads: int) -> Callable[[], Sample]:
 
     def speed(read: Callable[[], object]) -> float:
         start = time.perf_counter()
-        for _ in range(_PASSES):
-            read()
-        return _PASSES * _BYTES / (time.perf_counter() - start) / 1e9
+        read()
+        return _BYTES / (time.perf_counter() - start) / 1e9
 
     def measure() -> Sample:
-        speeds = {name: speed(read) for name, read in readers.items()}
+        speeds = {name: max(speed(read) for _ in range(_PASSES)) for name, read in readers.items()}
         return Sample(
             figures={"GB/s": max(speeds.values())}, output=", ".join(f"{n} {s:.0f}" for n, s in speeds.items())
         )
