@@ -20,7 +20,6 @@ SMALL = ("--length", "16", "--batch-size", "2")
 
 @pytest.fixture(autouse=True)
 def _workplace(tmp_path, monkeypatch):
-    monkeypatch.setattr(cli, "_cache_compiled_programs", lambda: None)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text.txt").write_text(TEXT)
 
@@ -137,3 +136,12 @@ def test_a_missing_library_names_the_extra(module, arguments, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     result = run("text.txt", *arguments.split())
     assert result.exit_code == 1 and module in result.stderr and "pip install '.[eval]'" in result.stderr
+
+
+@pytest.mark.slow
+def test_a_mesh_gives_the_same_figures():
+    arguments = ("text.txt", *SMALL, "--no-speed", "--layers", "-q", "int4")
+    (_, alone), (_, spread) = results(*arguments), results(*arguments, "--mesh", "model=1")
+    assert spread["fidelity"]["kl"] == pytest.approx(alone["fidelity"]["kl"], rel=0.01)
+    assert spread["layers"][-1]["own"] == pytest.approx(alone["layers"][-1]["own"], rel=0.01)
+    assert run(*arguments, "--mesh", "model=4096").exit_code != 0
