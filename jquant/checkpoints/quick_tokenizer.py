@@ -64,7 +64,8 @@ class Record:
         try:
             values = json.loads(json.dumps({name: getattr(real, name) for name in _VALUES}))
             record = cls(backend=real.backend_tokenizer.to_str(), values=values, names=names, methods=methods)
-            return record if _sampled(QuickTokenizer(record, lambda: real)) == _sampled(real) else None
+            # transformers goes first, so that a template which its sandbox refuses is never run in ours.
+            return record if _sampled(real) == _sampled(QuickTokenizer(record, lambda: real)) else None
         except Exception:
             # The tokenizer works without a record, and its own errors come when it is used.
             return None
@@ -187,8 +188,22 @@ class QuickTokenizer:
 
 @functools.cache
 def _template(source: str) -> Any:
-    """Templates that use `tojson` or `raise_exception` fail when they get there, and so go to transformers."""
+    """A template fails when it gets to something that transformers changes or forbids, and so goes to transformers."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
+    from jinja2.utils import Namespace
+
+    class PublicNamespace(Namespace):
+        """Templates are untrusted, and a private name could replace one of Python's hooks."""
+
+        def __init__(self, **values: Any) -> None:
+            super().__init__()
+            for name, value in values.items():
+                self[name] = value
+
+        def __setitem__(self, name: str, value: Any) -> None:
+            if name.startswith("_"):
+                raise _UnrecordedError
+            super().__setitem__(name, value)
 
     def give_up(*_: Any, **__: Any) -> NoReturn:
         raise _UnrecordedError
@@ -197,7 +212,6 @@ def _template(source: str) -> Any:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = give_up
-    environment.globals.update(
-        raise_exception=give_up, strftime_now=lambda format: datetime.datetime.now().strftime(format)
-    )
+    environment.globals.update(raise_exception=give_up, dict=give_up, namespace=PublicNamespace)
+    environment.globals["strftime_now"] = lambda format: datetime.datetime.now().strftime(format)
     return environment.from_string(source)

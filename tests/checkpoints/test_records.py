@@ -16,6 +16,11 @@ CHAT = [{"role": "system", "content": "<b> é"}, {"role": "user", "content": "a\
 TEMPLATES = [
     checkpoints.TEMPLATE,
     "{{ bos_token }}\n  {% for m in messages %}\n{{ m.content }}\n{% break %}\n{% endfor %}",
+    "{% set seen = namespace(n=0) %}{% for m in messages %}{% set seen.n = seen.n + 1 %}{% endfor %}{{ seen.n }}",
+    # The sample that a record is checked on has one message.
+    "{% if messages[1] %}{% set seen = namespace(_n=0) %}{% endif %}a",
+    "{% set seen = namespace() %}{% if messages[1] %}{% set seen._n = 0 %}{% endif %}a",
+    "{% if messages[1] %}{{ dict.keys({'a': 1}) }}{% endif %}a",
     "{% for m in messages %}{{ m | tojson }}{% endfor %}",
     "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}",
     "{% if messages | length > 1 %}{{ raise_exception('one at a time') }}{% endif %}{{ tools is none }}",
@@ -90,7 +95,7 @@ def test_chat_templates_answer_alike_and_an_edit_is_seen(tmp_path):
         assert quick.chat_template == template and isinstance(quick, QuickTokenizer)
         ours, theirs = (outcome(lambda: dict(each.apply_chat_template(CHAT))) for each in (quick, real))  # noqa: B023
         assert ours == theirs
-        assert ("real" in vars(quick)) == (index > 1)
+        assert ("real" in vars(quick)) == (index > 2)
 
 
 def test_tokenizers_written_in_python_stay_as_they_are(tmp_path):
