@@ -124,8 +124,9 @@ class CpuBackend(Backend):
             raise Declined("an activation is fused with the rounding of whole blocks")
 
         def run(x: jax.Array, residual: jax.Array | None, weight: QArray, bias: jax.Array | None) -> jax.Array:
-            extras: dict[str, Any] = {"has_bias": bias is not None, "has_residual": residual is not None}
-            handler = dataclasses.replace(plain, nonlinearity=nonlinearity, **extras)
+            # Under `vmap` there are more rows than `plain` was picked for.
+            product = self._matmul(x, weight, may_round, has_bias=bias is not None)
+            handler = dataclasses.replace(product, nonlinearity=nonlinearity, has_residual=residual is not None)
             return handler(x[None], weight, bias=bias, residual=None if residual is None else residual[None])[0]
 
         return Kernel(plain.name, run)
@@ -163,15 +164,15 @@ class CpuBackend(Backend):
             "has_soft_cap": options.soft_cap is not None,
             "packed": options.packed,
         }
-        if options.causal and not options.packed and count <= _MOST_STEPS and group <= _MOST_SPAN_QUERIES:
-            return SpanAttention(queries=group, bands=count, **shared)
-        if count * group <= _MOST_SPAN_QUERIES:
-            return SpanAttention(queries=count * group, **shared)
         widest = self.isa.float_tile[1] if head_dim <= _LARGEST_HEAD // 2 else 1
         width = min(widest, _power_of_two(-(-count * group // LANES)))
         if options.packed:
             # A tile reads the keys of every sequence that it touches.
             return TiledAttention(width=min(width, 2), **shared)
+        if options.causal and count <= _MOST_STEPS and group <= _MOST_SPAN_QUERIES:
+            return SpanAttention(queries=group, bands=count, **shared)
+        if count * group <= _MOST_SPAN_QUERIES:
+            return SpanAttention(queries=count * group, **shared)
         can_round = self.isa.pair_instruction is not None and head_dim % (2 * LANES) == 0
         is_long = count >= _FEWEST_ROUNDED_QUERIES and cache.capacity >= _FEWEST_ROUNDED_SLOTS
         kind = RoundedAttention if options.may_round and can_round and is_long else TiledAttention

@@ -23,14 +23,8 @@ def append(
 
 @functools.partial(jax.jit, static_argnames="backend")
 def _append(cache: KeyValues, keys: jax.Array, values: jax.Array, starts: jax.Array, backend: str) -> KeyValues:
-    check_cache(cache)
     check_floats(keys=keys, values=values)
-    batch, kv_heads, _, head_dim = cache.keys.shape
-    expected = (batch, *keys.shape[1:2], kv_heads, head_dim)
-    if keys.shape != expected or values.shape != expected or starts.shape != (batch,):
-        raise OperandError(
-            f"Keys {keys.shape}, values {values.shape} and starts {starts.shape} do not fit a cache {cache.keys.shape}."
-        )
+    check_append(cache, keys.shape, values.shape, starts.shape)
 
     def kernel(buffer: jax.Array, new: jax.Array, starts: jax.Array) -> jax.Array:
         return selection.run(calls.Append(backend=resolve_backend(backend), operands=(buffer, new, starts)))
@@ -71,7 +65,7 @@ def _attention(
     options: AttentionOptions,
     backend: str,
 ) -> jax.Array:
-    check_cache(cache)
+    _check_cache(cache)
     check_floats(queries=queries)
     batch, kv_heads, capacity, head_dim = cache.keys.shape
     if queries.ndim != 4 or queries.shape[::3] != (batch, head_dim) or queries.shape[2] % kv_heads:
@@ -98,7 +92,16 @@ def _attention(
     return attend(queries, cache, ends, bias)
 
 
-def check_cache(cache: KeyValues) -> None:
+def check_append(cache: KeyValues, keys: tuple[int, ...], values: tuple[int, ...], starts: tuple[int, ...]) -> None:
+    """Takes the shapes of what is appended."""
+    _check_cache(cache)
+    batch, kv_heads, _, head_dim = cache.keys.shape
+    expected = (batch, *keys[1:2], kv_heads, head_dim)
+    if keys != expected or values != expected or starts != (batch,):
+        raise OperandError(f"Keys {keys}, values {values} and starts {starts} do not fit a cache {cache.keys.shape}.")
+
+
+def _check_cache(cache: KeyValues) -> None:
     if not isinstance(cache, KeyValues):
         raise OperandError(f"cache is a {type(cache).__name__}; expected KeyValues.")
     shape = cache.keys.shape

@@ -14,8 +14,8 @@ from jax.typing import DTypeLike
 
 from jquant_kernels import reference
 from jquant_kernels.backend import Backend, Declined, Kernel
-from jquant_kernels.dispatch import selection
-from jquant_kernels.dispatch.attention import append, check_cache
+from jquant_kernels.dispatch import calls, selection
+from jquant_kernels.dispatch.attention import append, check_append
 from jquant_kernels.dispatch.backends import get_backend, resolve_backend
 from jquant_kernels.dispatch.dense import matmul, may_round
 from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_quantized
@@ -30,7 +30,7 @@ from jquant_kernels.rowwise import Nonlinearity, Normalization, Rotation
 def normalize(x: jax.Array, norm: Normalization, *, backend: str = "auto") -> jax.Array:
     """Normalizes the last axis of `x`, into float32."""
     check_floats(x=x)
-    if any(leaf.shape != x.shape[-1:] for leaf in jax.tree.leaves(norm)):
+    if x.ndim == 0 or any(leaf.shape != x.shape[-1:] for leaf in jax.tree.leaves(norm)):
         raise OperandError(f"A norm's scale and bias must have shape {x.shape[-1:]} for an input of shape {x.shape}.")
     rows = _rows(x).astype(jnp.float32)
     return _fused(backend, lambda own: own.normalize(rows, norm), reference.normalize, [rows], norm).reshape(x.shape)
@@ -59,6 +59,7 @@ def fused_matmul(
 ) -> jax.Array:
     """`residual + matmul(activate(x, nonlinearity), weight, bias)`, leaving out what is None."""
     check_quantized("weight", weight)
+    check_floats(x=x, **({} if residual is None else {"residual": residual}))
     shape, backend = (*x.shape[:-1], weight.shape[0]), weight.layout.backend
     if residual is not None and residual.shape != shape:
         raise OperandError(f"The residual has shape {residual.shape}, but the product has {shape}.")
@@ -71,7 +72,12 @@ def fused_matmul(
     def kernel(own: Backend) -> Kernel:
         if weight.order is not None or activations not in ("auto", "float") or result.dtype != x.dtype:
             raise Declined("something else happens between the steps")
-        return own.fused_matmul(_rows(x), weight, nonlinearity, may_round(weight, activations))
+        rounds, operands = may_round(weight, activations), (_rows(x), weight, None, bias)
+        fused = own.fused_matmul(_rows(x), weight, nonlinearity, rounds)
+        product = calls.Matmul(backend=backend, operands=operands, dtype=x.dtype, may_round=rounds)
+        if selection.choose(product).kernel.name == selection.XLA:
+            raise Declined("a tuning table leaves this product to XLA")
+        return fused
 
     rows = [_rows(x), None if residual is None else _rows(residual).astype(jnp.result_type(residual, x))]
     # The steps check the operands.
@@ -79,7 +85,6 @@ def fused_matmul(
     return _fused(backend, kernel, stepwise, rows, weight, bias).reshape(shape)
 
 
-@functools.partial(jax.jit, static_argnames=("kv_heads", "backend"))
 def split_heads(
     heads: jax.Array,
     kv_heads: int,
@@ -91,18 +96,33 @@ def split_heads(
 ) -> tuple[jax.Array, KeyValues]:
     """What `attention` takes, from query, key and value heads side by side, `[B, T, H + 2 * kv_heads, head_dim]`.
 
-    Queries and keys are rotated. Keys and values are appended to `cache` at int32 `starts`, or else get new buffers.
+    Queries and keys are rotated. Keys and values are appended to `cache` at `starts`, or else get new buffers.
     """
+    return _split_heads(
+        heads, kv_heads, rotation, cache, None if starts is None else as_int32("starts", starts), backend
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("kv_heads", "backend"))
+def _split_heads(
+    heads: jax.Array,
+    kv_heads: int,
+    rotation: Rotation | None,
+    cache: KeyValues | None,
+    starts: jax.Array | None,
+    backend: str,
+) -> tuple[jax.Array, KeyValues]:
     check_floats(heads=heads)
     if heads.ndim != 4 or not 0 < 2 * kv_heads < heads.shape[2] or (cache is None) != (starts is None):
         raise OperandError(f"Expected more than {2 * kv_heads} heads in {heads.shape}, and `starts` with any cache.")
     if rotation is not None:
-        shape = (*heads.shape[:2], min(rotation.cos.shape[-1], heads.shape[3] // 2))
+        shape = (*heads.shape[:2], min([*rotation.cos.shape[-1:], heads.shape[3] // 2]))
         if {rotation.cos.shape, rotation.sin.shape} - {shape, (1, *shape[1:])}:
             raise OperandError(f"A rotation of shape {rotation.cos.shape} does not fit heads of shape {heads.shape}.")
         rotation = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape), rotation)
-    if cache is not None:
-        check_cache(cache)
+    if cache is not None and starts is not None:
+        new = (*heads.shape[:2], kv_heads, heads.shape[3])
+        check_append(cache, new, new, starts.shape)
 
     def stepwise(heads: jax.Array, rotation: Rotation | None, cache: KeyValues | None, starts: Any) -> Any:
         turned, values = jnp.split(heads, [heads.shape[2] - kv_heads], axis=2)
@@ -123,9 +143,9 @@ def take(table: jax.Array, ids: jax.Array, dtype: DTypeLike, *, backend: str = "
 
 @functools.partial(jax.jit, static_argnames=("dtype", "backend"))
 def _take(table: jax.Array, ids: jax.Array, dtype: np.dtype, backend: str) -> jax.Array:
-    check_floats(table=table)
-    if table.ndim < 2:
-        raise OperandError(f"The table has shape {table.shape}; expected at least 2 axes.")
+    check_floats(table=table, result=jax.ShapeDtypeStruct((), dtype))
+    if table.ndim < 2 or len(table) == 0:
+        raise OperandError(f"The table has shape {table.shape}; expected at least 2 axes and a row.")
     in_range = jnp.clip(ids, 0, len(table) - 1)
     rows = _fused(backend, lambda own: own.take(table), lambda ids, table: table[ids], [in_range.ravel()], table)
     is_found = (in_range == ids).reshape(-1, *[1] * (table.ndim - 1))

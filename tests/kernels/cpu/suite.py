@@ -112,7 +112,7 @@ def check_fused_matmul(backend, rows):
 
 
 def check_packed_attention(backend, lengths, **options):
-    """Each sequence gives what it gives alone. Spans that make no sense stay within the operands."""
+    """Each sequence gives what it gives alone. Spans may come in any order, and an empty one gives zeros."""
     edges = np.cumsum([0, *lengths], dtype=np.int32)
     spans = np.stack([edges[:-1], edges[1:]], -1).repeat(lengths, 0)[None]
     queries, keys, values = checks.normal((3, 1, edges[-1], 2, 22))
@@ -125,7 +125,11 @@ def check_packed_attention(backend, lengths, **options):
     np.testing.assert_allclose(run(queries, cache, spans, None), expected, atol=1e-5)
     np.testing.assert_allclose(reference.attention(queries, cache, spans, None, packed), expected, atol=1e-5)
     wild = np.random.default_rng(0).choice(np.array([-(2**31), -1, 3, 2**31 - 1], np.int32), spans.shape)
-    assert np.isfinite(run(queries, cache, wild, None)).all()
+    empty_last = np.where(slots[:, None] < edges[-2], spans, 0)
+    for odd in (wild, empty_last):
+        sees = np.asarray(reference.cache_mask(slots - len(slots), odd, len(slots), packed)).any(-1)
+        expected = reference.attention(queries, cache, odd, None, packed) * sees[..., None, None]
+        np.testing.assert_allclose(run(queries, cache, odd, None), expected, atol=1e-5)
 
 
 def check_what_instruction_sets_differ_in(backend):

@@ -1,6 +1,7 @@
 """A fusion gives what its steps give one by one."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import pytest
 
 import jquant_kernels as kernels
 from jquant_kernels import KeyValues, Nonlinearity, Normalization, OperandError, QFormat, Rotation
+from jquant_kernels.dispatch import table
 from jquant_kernels.samples import random_weight
 from tests.kernels.checks import normal
 
@@ -57,6 +59,30 @@ def test_a_block_leaves_nothing_to_xla():
     assert program.count(" custom-call(") == 1 and " fusion(" not in program
 
 
+def test_a_batch_of_rows_gets_the_tile_of_as_many_rows():
+    weight, x = kernels.pack(random_weight((32, 64), QFormat(bits=8, group_size=32)), "cpu"), normal((4, 64))
+    whole, mapped = (
+        re.findall(r"height=\d+", str(jax.make_jaxpr(run)(x, weight)))
+        for run in (kernels.fused_matmul, jax.vmap(kernels.fused_matmul, (0, None)))
+    )
+    assert whole and set(mapped) == set(whole)
+
+
+def test_a_tuning_table_can_leave_the_product_to_xla(monkeypatch):
+    monkeypatch.setattr(table, "find", lambda key: ("xla", "tuned.json") if key.startswith("cpu matmul") else None)
+    weight = kernels.pack(random_weight((48, 160), QFormat(bits=8, group_size=32)), "cpu")
+    assert "jquant.Matmul" not in str(jax.make_jaxpr(kernels.fused_matmul)(normal((1, 160)), weight))
+
+
+def test_starts_beyond_32_bits_do_not_wrap_into_the_cache():
+    _, cache = kernels.split_heads(normal((1, 2, 4, 8)), 1, None, cache_of(1), np.int64([1 << 32]))
+    assert not np.asarray(cache.keys).any()
+
+
+def cache_of(kv_heads):
+    return KeyValues.zeros(1, kv_heads, 7, 8, jnp.float32)
+
+
 def test_no_rows():
     assert kernels.activate(jnp.zeros((0, 3, 8)), GATED).shape == (0, 3, 4)
 
@@ -69,6 +95,14 @@ def test_no_rows():
         ("scale and bias", lambda x: kernels.normalize(x, Normalization(scale=x[0, 0], epsilon=0, centered=True))),
         ("more than 4 heads", lambda x: kernels.split_heads(x, 2)),
         ("rotation", lambda x: kernels.split_heads(x, 1, Rotation(x[:, :, 0, :5], x[:, :, 0, :5]))),
+        ("rotation", lambda x: kernels.split_heads(x, 1, Rotation(1.0, 0.0))),
+        ("do not fit a cache", lambda x: kernels.split_heads(x, 1, None, cache_of(2), np.int32([0]))),
+        ("do not fit a cache", lambda x: kernels.split_heads(x, 1, None, cache_of(1), np.int32([0, 0]))),
+        ("expected integers", lambda x: kernels.split_heads(x, 1, None, cache_of(1), np.float32([0]))),
+        ("scale and bias", lambda x: kernels.normalize(1.0, Normalization(scale=1.0, epsilon=0, centered=True))),
+        ("and a row", lambda x: kernels.take(x[:0], np.int32([0]), jnp.float32)),
+        ("float dtype", lambda x: kernels.take(x, np.int32([0]), jnp.int32)),
+        ("expected a NumPy", lambda x: kernels.fused_matmul([1.0] * 8, random_weight((4, 8), QFormat(bits=8)))),
         ("residual", lambda x: kernels.fused_matmul(x, random_weight((4, 8), QFormat(bits=8)), residual=x)),
         ("features", lambda x: kernels.fused_matmul(x, random_weight((4, 8), QFormat(bits=8)), nonlinearity=GATED)),
     ],

@@ -141,7 +141,7 @@ class Problem:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Query:
-    """It sees the slots from `first` up to `end`. Both lie within the cache, and neither falls from query to query."""
+    """It sees the slots from `first` up to `end`. Both lie within the cache, and fall only if queries are packed."""
 
     source: Pointer
     target: Pointer

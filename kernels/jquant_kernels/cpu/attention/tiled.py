@@ -37,8 +37,10 @@ class Tile:
 
     def attend(self) -> None:
         self._read_queries()
-        end = (self.ends + (self.size - 1)).load().astype(np.int64)
-        for first in loop(self.firsts.load().astype(np.int64), end, SLOTS):
+        # Packed queries bring their own spans, in any order.
+        start = 0 - (0 - self.firsts.load(self.size)).max().astype(np.int64)
+        end = self.ends.load(self.size).max().astype(np.int64)
+        for first in loop(start, end, SLOTS):
             count = minimum(SLOTS, end - first)
             self._widen(self.problem.keys, first, count)
             self._multiply_keys(count)
