@@ -155,3 +155,14 @@ def test_the_cache_folder_may_be_unusable(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: tmp_path / "file")
     assert jit.cached_object("", Portable()) == jit.compile_object("", Portable())
+
+
+def test_a_handler_that_is_defined_again_runs_its_new_code():
+    def run(value):
+        class Fill(ffi.Handler):
+            def emit(self, frame):
+                frame.result("out", np.int32, 1)[0].store(value)
+
+        return int(Fill(isa=Portable()).call([], [jax.ShapeDtypeStruct((1,), np.int32)])[0])
+
+    assert [run(1), run(2)] == [1, 2]

@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
@@ -128,11 +129,14 @@ class Handler(abc.ABC):
     ) -> Sequence[jax.Array]:
         """Operands that are None are left out."""
         with jit.LOCK:
-            _register(self)
-        target = jax.ffi.ffi_call(self.name, results, input_output_aliases=dict(aliases or {}))
+            name = _register(self)
+        target = jax.ffi.ffi_call(name, results, input_output_aliases=dict(aliases or {}))
         return target(*(operand for operand in operands if operand is not None), **attributes)
 
 
 @functools.cache
-def _register(handler: Handler) -> None:
-    targets.register(handler.name, jit.cached_object(handler.source(), handler.isa))
+def _register(handler: Handler) -> str:
+    """Gives XLA's name for it. Two classes may share a name, as when one is defined again."""
+    code = jit.cached_object(handler.source(), handler.isa)
+    targets.register(name := f"{handler.name}#{hashlib.sha256(code).hexdigest()[:12]}", code)
+    return name
