@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jquant import specs
@@ -63,8 +64,21 @@ class Decoder:
 
 
 def placed(tree: Tree, cache: Cache) -> Tree:
-    """On the cache's devices: arrays from the host and results of a program would each get a program of their own."""
-    return jax.device_put(tree, cache.lengths.sharding if cache.lengths.committed else None)
+    """Whole on the cache's devices: arrays from the host and results of a program would each get their own program."""
+    where = cache.lengths.sharding if cache.lengths.committed else None
+    if not isinstance(where, jax.NamedSharding):
+        return jax.device_put(tree, where)
+    whole = jax.NamedSharding(where.mesh, jax.P())
+
+    def put(node: Any) -> Any:
+        if isinstance(node, Weights):
+            return node
+        # JAX sends a key to the devices of other processes only as plain numbers.
+        if isinstance(node, jax.Array) and jnp.issubdtype(node.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(put(jax.random.key_data(node)), impl=jax.random.key_impl(node))
+        return jax.device_put(node, whole)
+
+    return jax.tree.map(put, tree, is_leaf=lambda node: isinstance(node, Weights))
 
 
 def _bucketed(source: Any) -> StackInputs:

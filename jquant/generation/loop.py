@@ -44,6 +44,11 @@ class Loop:
     def whole(self, cache: Cache) -> Cache:
         return dataclasses.replace(cache, memory=self.memory)
 
+    def readable(self, progress: Progress) -> Progress:
+        """Whole on every device of a mesh. XLA would split it like the cache, and then no process could read it."""
+        mesh = self.model.mesh
+        return progress if mesh is None else lax.with_sharding_constraint(progress, jax.NamedSharding(mesh, jax.P()))
+
     def active(self, progress: Progress) -> jax.Array:
         return (progress.history.step < self.stop)[..., None] & ~progress.finished
 

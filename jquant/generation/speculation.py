@@ -93,7 +93,7 @@ def speculate(
         (cache, draft_cache), progress = loop.repeat(
             assisted, ((cache, draft_cache), progress), turns, jnp.asarray(passes)
         )
-        return (loop.whole(cache), drafting.whole(draft_cache)), progress
+        return (loop.whole(cache), drafting.whole(draft_cache)), loop.readable(progress)
 
     def looked_up(state: tuple[Cache, Progress]) -> tuple[Cache, Progress]:
         return _verify(loop, *state, drafter(state[1].history.rows)[0], turns)
@@ -102,7 +102,7 @@ def speculate(
         cache, progress = _look_up_when_convinced(loop, cache, progress, drafter, passes)
     else:
         cache, progress = loop.repeat(looked_up, (cache, progress), turns)
-    return (loop.whole(cache),), progress
+    return (loop.whole(cache),), loop.readable(progress)
 
 
 def _look_up_when_convinced(

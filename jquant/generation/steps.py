@@ -130,4 +130,4 @@ def decode(
     """Picks tokens until step `stop`, or until every row has ended; in a queue, until one prompt has done either."""
     loop, cache = Loop.around(weights.model(), cache, progress, search, stop)
     cache, progress = loop.repeat(loop.step, (cache, progress), turns)
-    return loop.whole(cache), progress
+    return loop.whole(cache), loop.readable(progress)

@@ -1,15 +1,18 @@
 """What the tests run on several devices. Each job gives NumPy results, which the test compares."""
 
 import collections
+import contextlib
 import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jax
 import numpy as np
 
 import jquant
 import jquant.generation
+from jquant.generation import speculation
 from jquant.nn.layer import layers
 
 
@@ -120,6 +123,28 @@ def queued_and_reused(folder, mesh, prompts):
         results.append(jquant.generate(model, [prompt], max_new_tokens=4, prompt_cache=cache))
     results.append(jquant.generate(model, [prompts[0] * 3], max_new_tokens=4, prompt_lookup_num_tokens=2))
     return [np.asarray(result.sequences).tolist() for result in results], cache.reused
+
+
+def searched_and_sampled(folder, mesh, prompts):
+    """Tokens from beams, and from samples with a key and an assistant, in a batch and in a queue."""
+    model = load(folder, mesh)
+    sampling = {"do_sample": True, "key": jax.random.key(1), "assistant_model": model, "max_new_tokens": 5}
+    results = [
+        jquant.generate(model, [prompts[0]], num_return_sequences=2, **sampling),
+        *jquant.generate_many(model, prompts, batch_size=2, **sampling),
+        *jquant.generate_many(model, prompts, batch_size=4, num_beams=2, max_new_tokens=5),
+    ]
+    return [np.asarray(result.sequences).tolist() for result in results]
+
+
+def assistant_bytes(folder, mesh):
+    """What one device holds of a model, and of the same model where the decode loop takes it as the assistant."""
+    model = load(folder, mesh)
+    stopped = mock.patch.object(speculation, "speculate", side_effect=KeyboardInterrupt)
+    with stopped as speculate, contextlib.suppress(KeyboardInterrupt):
+        jquant.generate(model, [[5]], assistant_model=model)
+    trees = model, speculate.call_args.args[5]
+    return [sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(tree)) for tree in trees]
 
 
 def split_layer_called_alone(folder, mesh):

@@ -57,6 +57,18 @@ def test_two_processes_give_the_results():
 
 
 @slow
+def test_two_processes_search_and_sample_with_their_rows_apart():
+    prompts = [tiny.token_ids(length, seed=length).tolist() for length in (9, 3, 5)]
+    expected = on_eight_devices(jobs.searched_and_sampled, odd_llama(), None, prompts)
+    assert on_two_processes(jobs.searched_and_sampled, odd_llama(), "data=2,model=2", prompts) == [expected] * 2
+
+
+def test_an_assistant_stays_split():
+    loaded, used = on_eight_devices(jobs.assistant_bytes, odd_llama(), "model=2")
+    assert used == loaded
+
+
+@slow
 def test_rounded_activations_differ_by_no_more_than_their_rounding():
     """A last bit can tip an activation to the next int8 step, and a head of 16 shares its group with other zeros."""
 
