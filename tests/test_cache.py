@@ -112,12 +112,23 @@ def test_shrinking_after_a_slide():
     feed(cache, 8)
 
 
+def test_a_row_that_has_lost_keys_stays_lost_until_it_is_emptied():
+    cache = filled([9, 4, 0])
+    with pytest.raises(InputError, match="9 tokens does not fit 4 slots"):
+        cache.grown(4)
+    shrunk = jax.jit(lambda cache: cache.grown(4).grown(CAPACITY))(cache)
+    overfull = dataclasses.replace(cache, lengths=jnp.array([CAPACITY + 1, 4, 0])).grown(2 * CAPACITY)
+    for lost in (shrunk, shrunk.rewound(6), overfull):
+        assert lost.lengths[0] > lost.capacity and lost.lengths[1:].tolist() == [4, 0]
+    feed(shrunk.rewound(np.array([0, 4, 0])), 8)
+
+
 def test_moving_rows():
     cache = filled([400, 300, 20])
-    feed(cache.reordered(jnp.array([1, 1, 0])), 8, texts=(1, 1, 0))
+    feed(cache.reordered([1, 1, 0]), 8, texts=(1, 1, 0))
     feed(cache.forked(jnp.array([0, 0, 0]), jnp.array([CAPACITY, 0, 0])), 8, texts=(0, 0, 0))
-    other = filled([100, 390, 5], 400).rows(jnp.array([1, 0]))
-    feed(cache.with_rows(jnp.array([2, 3]), other), 8, texts=(0, 1, 1))
+    other = filled([100, 390, 5], 400).rows([1, 0])
+    feed(cache.with_rows([2, 3], other), 8, texts=(0, 1, 1))
 
 
 @pytest.mark.parametrize("shared", [300, 390])

@@ -1,8 +1,8 @@
 """The cache, and what can be done with its rows."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ from jquant.cache import buffers
 from jquant.cache.buffers import Buffers
 from jquant.cache.windows import Window
 from jquant.errors import InputError
+
+Rows: TypeAlias = ArrayLike | Sequence[int]
 
 # The length of a row that has lost keys which it needs. It exceeds every capacity, so the row's results are NaN.
 _LOST = 2**30
@@ -51,6 +53,7 @@ class Cache:
         """Forgets each row's tokens from `lengths` on. See `shortest_rewind`."""
         lengths = jnp.minimum(jnp.asarray(lengths, jnp.int32), self.lengths)
         too_far = (lengths != 0) & (lengths < self.shortest_rewind)
+        is_lost = too_far | ((lengths != 0) & (self.lengths >= _LOST))
         if not isinstance(too_far, jax.core.Tracer) and too_far.any():
             row = too_far.argmax()
             raise InputError(
@@ -58,15 +61,19 @@ class Cache:
                 f"gone; rewind it to {self.shortest_rewind[row]} or more, or to 0."
             )
         windows = tuple(dataclasses.replace(w, offsets=jnp.where(lengths == 0, 0, w.offsets)) for w in self.windows)
-        return dataclasses.replace(self, lengths=jnp.where(too_far, _LOST, lengths), windows=windows)
+        return dataclasses.replace(self, lengths=jnp.where(is_lost, _LOST, lengths), windows=windows)
 
     def grown(self, capacity: int) -> "Cache":
         """The same contents with another capacity, which may be less if the sequences fit."""
+        if not isinstance(self.lengths, jax.core.Tracer) and capacity < self.lengths.max() <= self.capacity:
+            raise InputError(f"A row of {self.lengths.max()} tokens does not fit {capacity} slots; rewind it first.")
+        # More slots must not revive a row whose keys did not fit.
+        lengths = jnp.where(self.lengths > min(capacity, self.capacity), _LOST, self.lengths)
         layers = buffers.resized(self._whole_layers, capacity)
         windows = tuple(dataclasses.replace(window, capacity=capacity) for window in self.windows)
         for window in windows:
             layers |= buffers.resized(window.own(self.layers), window.size)
-        return dataclasses.replace(self, layers=layers, windows=windows)
+        return dataclasses.replace(self, layers=layers, lengths=lengths, windows=windows)
 
     def with_memory_capacity(self, capacity: int) -> "Cache":
         return dataclasses.replace(self, memory=buffers.resized(self.memory, capacity))
@@ -75,9 +82,9 @@ class Cache:
         """Each sequence `copies` times in a row. The copies share their `memory`."""
         return self.reordered(jnp.arange(len(self.lengths) * copies) // copies)
 
-    def reordered(self, sources: jax.Array) -> "Cache":
+    def reordered(self, sources: Rows) -> "Cache":
         """Row `b` becomes row `sources[b]`, which must have the same `memory`."""
-        layers, lengths, windows = _taken((self.layers, self.lengths, self.windows), sources)
+        layers, lengths, windows = _taken((self.layers, self.lengths, self.windows), jnp.asarray(sources))
         return dataclasses.replace(self, layers=layers, lengths=lengths, windows=windows)
 
     def forked(self, sources: jax.Array, starts: jax.Array) -> "Cache":
@@ -89,12 +96,13 @@ class Cache:
             layers |= buffers.copied(old.own(self.layers), sources, first, lengths - new.offsets)
         return dataclasses.replace(self, layers=layers, lengths=lengths, windows=windows)
 
-    def rows(self, indices: jax.Array) -> "Cache":
+    def rows(self, indices: Rows) -> "Cache":
         """These rows, each with a `memory` of its own."""
+        indices = jnp.asarray(indices)
         memory, memory_lengths = _taken((self.memory, self.memory_lengths), indices // self._sharers)
         return dataclasses.replace(self.reordered(indices), memory=memory, memory_lengths=memory_lengths)
 
-    def with_rows(self, rows: jax.Array, other: "Cache") -> "Cache":
+    def with_rows(self, rows: Rows, other: "Cache") -> "Cache":
         """Puts the sequences of `other`, a cache that is no longer than this one, into `rows`.
 
         An index past the last row is ignored. Rows that share their `memory` are replaced together.
@@ -103,6 +111,7 @@ class Cache:
         def put(rows: jax.Array) -> Callable[[jax.Array, jax.Array], jax.Array]:
             return lambda values, new: values.at[rows].set(new, mode="drop")
 
+        rows = jnp.asarray(rows)
         memory_rows = rows[:: self._sharers] // self._sharers
         return Cache(
             layers=buffers.with_rows(self.layers, rows, other.layers),

@@ -74,6 +74,8 @@ def scores_as_computed(
     language_decoder(model, "Scoring")
     if not isinstance(batch_size, int | np.integer) or batch_size < 1:
         raise InputError(f"batch_size must be a whole number of 1 or more, not {batch_size!r}.")
+    if not (isinstance(prompts, Iterable) and isinstance(continuations, Iterable)):
+        raise InputError("prompts and continuations must each be a list of lists of token ids.")
     targets = [checked_tokens(model, ids, f"Continuation {index}") for index, ids in enumerate(continuations)]
     groups = sorted(grouped(model, prompts, targets), key=lambda group: -group.slots)
     for index, target in enumerate(targets):
@@ -145,8 +147,8 @@ def _scores(
 ) -> Iterator[tuple[int, Scored]]:
     """`runs` holds a row of the cache, the tokens to read after it, and the continuations that those score."""
     rows, tokens, _ = zip(*_filled(runs), strict=True)
+    lengths = np.asarray(cache.lengths).take(rows) + np.array([len(run) for run in tokens], np.int32)
     cache = _rows(cache, np.array(rows, np.int32))
-    lengths = np.asarray(cache.lengths) + np.array([len(run) for run in tokens], np.int32)
     members = [(row, index) for row, (_, _, indices) in enumerate(runs) for index in indices]
     queries = np.array([(row, *each) for row, index in members for each in enumerate(targets[index])], np.int32)
     logprobs, is_greedy = np.zeros(len(queries), np.float32), np.zeros(len(queries), bool)

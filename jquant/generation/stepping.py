@@ -59,7 +59,10 @@ def decode_step(
     """
 
     def column(name: str, values: ArrayLike) -> Any:
-        values = namespace(values).asarray(values)
+        try:
+            values = namespace(values).asarray(values)
+        except ValueError as error:
+            raise InputError(f"{name} must have one value for each row. For several tokens, call prefill.") from error
         if values.ndim != 1:
             raise InputError(f"{name} has shape {values.shape}; expected [batch]. For several tokens, call prefill.")
         return values[:, None]

@@ -86,6 +86,7 @@ def test_logits_that_are_not_finite_are_an_error():
 @pytest.mark.parametrize(
     ("kind", "prompts", "continuations", "message"),
     [
+        ("rotary", None, [[4]], "must each be a list"),
         ("rotary", [[]], [[4]], "Prompt 0 is empty"),
         ("rotary", [4, 5], [[4], [5]], "Prompt 0 must be a list of token ids"),
         ("rotary", [[4]], ["text"], "Continuation 0 must be a list of token ids"),

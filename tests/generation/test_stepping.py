@@ -88,6 +88,7 @@ def test_mistakes():
         (lambda: prefill(ours, cache, IDS, MASK), "13 tokens do not fit"),
         (lambda: prefill(ours, cache, IDS[:, :4], chunk_size=0), "chunk_size"),
         (lambda: decode_step(ours, cache, IDS), "call prefill"),
+        (lambda: decode_step(ours, cache, [[1], [2, 3]]), "one value for each row"),
         (lambda: decode_step(ours, cache, [1, 2]), "3 sequences"),
         (lambda: decode_step(ours, cache, [1, 2, 999]), "outside the vocabulary"),
     ]:
