@@ -57,6 +57,18 @@ def test_a_full_context_forgets_the_oldest_turns_and_keeps_the_system_prompt(pip
     assert len(talk("x" * 37)) == talk.answer_limit == 2
 
 
+def test_a_seed_repeats_a_chat_and_gives_each_answer_its_own_sample(pipeline):
+    def answers():
+        # So hot that the random numbers alone decide.
+        talk = Conversation(pipeline, max_new_tokens=6, do_sample=True, temperature=1e6, no_repeat_ngram_size=0, seed=3)
+        return [talk("hi"), talk("hi")]
+
+    first, second = answers()
+    assert first[:3] != second[:3] and answers() == [first, second]
+    with pytest.raises(InputError, match="its own `cache`"):
+        Conversation(pipeline, prompt_cache=jquant.PromptCache())
+
+
 def test_an_answer_that_is_broken_off_stands(pipeline):
     talk = Conversation(pipeline, max_new_tokens=9)
     with contextlib.closing(talk.stream("hi")) as pieces:

@@ -58,6 +58,14 @@ def test_records_bring_their_own_options(folder, pipeline):
     assert list(map(json.loads, result.stdout.splitlines())) == expected and "no effect: id." in result.stderr
 
 
+def test_a_records_temperature_turns_sampling_on_as_the_flag_does(folder, pipeline):
+    own = {"temperature": 9, "seed": 1, "max_new_tokens": 9}
+    record = json.dumps({"prompt": "hi", "output_logprobs": True} | own)
+    result = run("generate", folder, "--input", "-", stdin=record)
+    assert result.stdout.strip() == pipeline("hi", do_sample=True, **own) != pipeline("hi", max_new_tokens=9)
+    assert "no effect: output_logprobs." in result.stderr
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -69,6 +77,8 @@ def test_records_bring_their_own_options(folder, pipeline):
         ('{"prompt": null}', "Line 1 has the prompt null"),
         ('{"messages": [{"role": "user"}]}', "Line 1: A prompt must be"),
         ('\n{"prompt": "a", "max_new_tokens": "9"}', "Line 2: max_new_tokens must be"),
+        ('{"messages": [{"role": "user", "content": "\\ud800"}]}', "not valid Unicode"),
+        ('{"prompt": "a", "target_language": ["de"]}', "Line 1: Expected a text"),
         ("a\n\n" + "x" * 60, "Line 3: The prompt"),
     ],
 )
@@ -86,6 +96,9 @@ def test_a_text_ends_before_a_stop_string(folder, pipeline):
     assert pipeline("hi", stop_strings=[stop]) == whole[:5]
     assert pipeline("hi", stop_strings=stop, max_new_tokens=6) == whole[:6]
     assert run("generate", folder, "hi", "--stop", stop, "--stop", "?").stdout == whole[:5] + "\n"
+    # The template ends with ">".
+    assert pipeline("hi", stop_strings=">" + whole[:2]) == ""
+    assert pipeline("hi", stop_strings=[">", ">" + whole[:2] + "?"], max_new_tokens=6) == whole[:6]
     with pytest.raises(InputError, match="stop_strings"):
         pipeline.stream("hi", stop_strings=[""])
 

@@ -28,3 +28,10 @@ def test_the_text_ends_before_the_first_stop_however_it_is_cut(text, stops, expe
 def test_only_what_may_begin_a_stop_is_held_back():
     cut = StopFilter(["END"])
     assert [cut.add(piece) for piece in ("a E", "N", "E", "x")] == ["a ", "", "EN", "Ex"]
+
+
+@pytest.mark.parametrize(("text", "expected"), [("User: a", ""), ("Use it", "Use it"), ("Us", "Us"), ("a\nb", "a")])
+def test_a_stop_string_may_begin_in_the_prompt_but_not_end_there(text, expected):
+    for cut in range(len(text) + 1):
+        stops = StopFilter(["\nUser:", "\n"], "Bot:\n")
+        assert stops.add(text[:cut]) + stops.finish(text[cut:]) == expected

@@ -16,6 +16,7 @@ from jquant.cli.prompts import Format, Line, read_prompts
 from jquant.cli.texts import BatchSize, Encoding, read_text
 
 _TASKS = ("text-generation", "translation", "summarization")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 # The backslash, and whatever some reader takes for the end of a line.
 _ESCAPED = re.compile("[\\\\\n\r\v\f\x1c-\x1e\x85\u2028\u2029]")
 
@@ -121,13 +122,15 @@ def _answer_lines(
     from jquant.generation.options import Options
 
     known = {field.name for field in dataclasses.fields(Options)} | {"seed", "source_language", "target_language"}
+    known.remove("output_logprobs")
     if unused := sorted({name for line in lines for name in line.fields} - known):
         print(f"jquant: These fields are no options, and have no effect: {', '.join(unused)}.", file=sys.stderr)
     asked = [line for line in lines if line.prompt]
-    items = [
-        {"prompt": _with_system(line.prompt, system)} | {name: line.fields[name] for name in line.fields.keys() & known}
-        for line in asked
-    ]
+    items = []
+    for line in asked:
+        own = {name: line.fields[name] for name in line.fields.keys() & known}
+        sampling = generating.sampling_options(**{name: own.get(name) for name in _SAMPLING})
+        items.append({"prompt": _with_system(line.prompt, system)} | sampling | own)
     try:
         results = pipeline.results(items, **options)
         for line in lines:

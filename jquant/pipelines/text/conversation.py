@@ -3,8 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from jquant.errors import InputError
 from jquant.generation import PromptCache
+from jquant.generation.request import random_key
+from jquant.generation.sampling import nth_seed
 from jquant.pipelines.base import check_count, check_text
 from jquant.pipelines.text.generation import Piece, TextGeneration
 
@@ -32,7 +36,7 @@ class Conversation:
     ) -> None:
         """Args:
         context: the most tokens of the conversation with its answer; by default, what the model was trained for.
-        options: those of a call of the pipeline, for every answer.
+        options: those of a call of the pipeline, for every answer. Each gets a seed of its own from `seed` or `key`.
         """
         if not isinstance(pipeline, TextGeneration) or pipeline.model.encoder is not None:
             raise InputError("A chat needs a decoder-only model that generates text, such as an -Instruct checkpoint.")
@@ -40,6 +44,10 @@ class Conversation:
             raise InputError("This model has no chat template; use its -Instruct version, or let it continue a text.")
         if "max_length" in options:
             raise InputError("A conversation takes `context` and `max_new_tokens` in place of max_length.")
+        if "prompt_cache" in options:
+            raise InputError("A conversation keeps its own `cache`, so leave prompt_cache out.")
+        seed, key = options.pop("seed", None), options.pop("key", None)
+        self._key = None if seed is None and key is None else random_key(seed, key, is_shared=False)
         self._most = _DEFAULT_NEW_TOKENS if max_new_tokens is None else max_new_tokens
         check_count("max_new_tokens", self._most)
         if system is not None:
@@ -57,7 +65,11 @@ class Conversation:
         if not message.strip():
             raise InputError("The message is empty; give it at least one word.")
         messages, dropped, limit = self._fitted([*self.messages, {"role": "user", "content": message}])
-        pieces = self._pipeline.stream(messages, **self._options, max_new_tokens=limit, prompt_cache=self.cache)
+        # With one seed, every answer would favour the same tokens at the same steps.
+        turn = np.uint32(self.forgotten + len(self.messages) // 2)
+        seed = None if self._key is None else int(nth_seed(self._key, turn))
+        options = self._options | {"max_new_tokens": limit, "prompt_cache": self.cache, "seed": seed}
+        pieces = self._pipeline.stream(messages, **options)
 
         def remembered() -> Iterator[Piece]:
             answer = {"role": "assistant", "content": ""}

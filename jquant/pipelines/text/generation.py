@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import jax
 import jinja2
 import numpy as np
 
@@ -112,6 +113,9 @@ class TextGeneration(Pipeline):
         return _Job(ids=ids, options=given, hidden=direction.hidden)
 
     def _direction(self, source: str | None, target: str | None) -> Direction:
+        for code in (source, target):
+            if code is not None:
+                check_text(code)
         presets = self.config.get("task_specific_params") or {}
         has_languages = source is not None or target is not None
         if has_languages and self.model.encoder is None:
@@ -134,8 +138,9 @@ class TextGeneration(Pipeline):
         if prompt == "":
             raise InputError("The prompt is empty; give it at least one word.")
         has_template = self.tokenizer.chat_template is not None
-        if isinstance(prompt, str):
-            check_text(prompt)
+        for text in jax.tree.leaves(prompt):
+            if isinstance(text, str):
+                check_text(text)
         if isinstance(prompt, str) and not (has_template if chat is None else chat):
             ids = direction.tokenize(self.tokenizer, prompt)
         elif has_template:
@@ -181,7 +186,11 @@ class TextGeneration(Pipeline):
         return TextDecoder(self.tokenizer, job.ids if self.model.encoder is None else (), job.hidden)
 
     def _stops(self, job: _Job) -> StopFilter:
-        return StopFilter(STRINGS("stop_strings", self._setting("stop_strings", job.options, ())))
+        stops = STRINGS("stop_strings", self._setting("stop_strings", job.options, ()))
+        if not stops or self.model.encoder is not None:
+            return StopFilter(stops)
+        last = job.ids[-max(len(stop.encode()) for stop in stops) :]
+        return StopFilter(stops, self.tokenizer.decode(last, clean_up_tokenization_spaces=False))
 
 
 def _is_item(value: Any) -> bool:

@@ -4,24 +4,31 @@ from collections.abc import Sequence
 
 
 class StopFilter:
-    """Lets text through, but holds back whatever may turn out to begin a stop string."""
+    """Lets text through, but holds back whatever may turn out to begin a stop string.
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held, self.has_stopped = stops, "", False
+    Args:
+        prompt: the text before, in which a stop string may begin.
+    """
+
+    def __init__(self, stops: Sequence[str], prompt: str = "") -> None:
+        self._stops, self._held, self.has_stopped = stops, prompt, False
+        # How much of what is held belongs to the prompt.
+        self._given = len(prompt)
 
     def add(self, text: str) -> str:
         if self.has_stopped:
             return ""
-        text = self._held + text
+        text, given = self._held + text, self._given
+        starts = {stop: text.find(stop, max(given + 1 - len(stop), 0)) for stop in self._stops}
         # The one that is complete first counts, since no later text was needed to see it.
-        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        found = [(start + len(stop), start) for stop, start in starts.items() if start >= 0]
         if found:
             self._held, self.has_stopped = "", True
-            return text[: min(found)[1]]
+            return text[given : min(found)[1]]
         begun = (size for stop in self._stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
         settled = len(text) - max(begun, default=0)
-        self._held = text[settled:]
-        return text[:settled]
+        self._held, self._given = text[settled:], max(given - settled, 0)
+        return text[given:settled]
 
     def finish(self, text: str) -> str:
-        return self.add(text) + self._held
+        return self.add(text) + self._held[self._given :]
