@@ -45,3 +45,13 @@ def test_packs_give_what_padded_batches_give(architecture, config):
         results.append(dict(read.logits(rows) if labelled else read.states(rows)))
     for index in range(len(TEXTS)):
         np.testing.assert_allclose(results[0][index], results[1][index], atol=1e-4, strict=True)
+
+
+def test_a_pipeline_follows_changes_to_its_model():
+    tokenizer = checkpoints.word_tokenizer()
+    embed = jquant.pipeline(tiny.build("BertModel", vocab_size=len(tokenizer), **checkpoints.BERT), tokenizer=tokenizer)
+    before, norm = embed("dog"), embed.model.encoder.blocks[-1].feed_forward_post_norm
+    norm.bias[...] += 1
+    np.testing.assert_allclose(embed("dog"), before + 1, atol=1e-6)
+    norm.assign(norm.scale[...], norm.bias[...] + 1)
+    np.testing.assert_allclose(embed("dog"), before + 2, atol=1e-6)

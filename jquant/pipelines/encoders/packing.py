@@ -11,6 +11,7 @@ import numpy as np
 
 from jquant import programs, specs
 from jquant.generation.buckets import source_length
+from jquant.generation.steps import Weights
 from jquant.models import Transformer
 from jquant.models.io import StackInputs
 from jquant.pipelines.batching import power_of_two_within
@@ -76,13 +77,17 @@ def can_pack(model: Transformer, *, labelled: bool) -> bool:
 
 
 def run_packs(
-    model: Transformer, ids: Sequence[list[int]], types: Sequence[list[int]] | None, most_texts: int, *, labelled: bool
+    model: Transformer,
+    weights: Weights,
+    ids: Sequence[list[int]],
+    types: Sequence[list[int]] | None,
+    most_texts: int,
+    *,
+    labelled: bool,
 ) -> Iterator[tuple[Pack, jax.Array]]:
     """Each pack, with `[1, width, ...]`: the encoder's states, or if `labelled` what the classifier makes of each."""
     frontend = model.spec.encoder and model.spec.encoder.frontend
     assert isinstance(frontend, specs.Tokens)
-    # Once, since walking the modules takes a small model a tenth as long as a row does.
-    weights, structure = jax.tree.flatten(model.anonymous())
     for pack in packs([len(row) for row in ids], most_texts):
         spans = pack.spans()
         inputs = model.check_inputs(
@@ -90,11 +95,11 @@ def run_packs(
             position_ids=np.arange(pack.width) - spans[..., 0] + frontend.first_position,
             token_type_ids=None if types is None else pack.join(types),
         )
-        yield pack, _run(structure, weights, inputs, spans, labelled)
+        yield pack, _run(weights, inputs, spans, labelled)
 
 
-@functools.partial(programs.jit, static_argnums=(0, 4))
-def _run(structure: Any, weights: list[jax.Array], inputs: StackInputs, spans: Any, labelled: bool) -> jax.Array:
-    model, inputs = jax.tree.unflatten(structure, weights), dataclasses.replace(inputs, spans=spans)
+@functools.partial(programs.jit, static_argnums=3)
+def _run(weights: Weights, inputs: StackInputs, spans: Any, labelled: bool) -> jax.Array:
+    model, inputs = weights.model(), dataclasses.replace(inputs, spans=spans)
     states = model.encoder(inputs, model.embedding, model.dtype, model.backend).last_hidden_state
     return model.head(states) if labelled else states

@@ -10,10 +10,12 @@ import jax
 import numpy as np
 
 from jquant.errors import InputError
+from jquant.generation.steps import Weights
 from jquant.models import Output
 from jquant.pipelines.base import Pipeline, as_items, check_finite, check_text, is_text
 from jquant.pipelines.batching import Batch, batches
 from jquant.pipelines.encoders import packing
+from jquant.pipelines.encoders.flattening import FlatModel
 
 Pair: TypeAlias = tuple[str, str]
 # Reading these waits for a batch that has been started.
@@ -85,7 +87,14 @@ class Reading(Pipeline):
             for index, result in zip(pack.indices, pack.split(np.asarray(output, np.float32)), strict=True):
                 yield index, result[0] if is_pooled else result
 
-        return itertools.starmap(read, packing.run_packs(self.model, ids, types, self.batch_size, labelled=labelled))
+        started = packing.run_packs(self.model, self._weights(), ids, types, self.batch_size, labelled=labelled)
+        return itertools.starmap(read, started)
+
+    def _weights(self) -> Weights:
+        flat: FlatModel | None = vars(self).get("_flat")
+        if flat is None or not flat.is_current():
+            flat = vars(self)["_flat"] = FlatModel(self.model)
+        return flat.weights
 
     def _padded(self, ids: list[list[int]], types: list[list[int]] | None, labelled: bool) -> Iterator[_Results]:
         def read(batch: Batch, output: Output) -> _Results:
