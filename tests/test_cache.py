@@ -116,6 +116,8 @@ def test_a_row_that_has_lost_keys_stays_lost_until_it_is_emptied():
     cache = filled([9, 4, 0])
     with pytest.raises(InputError, match="9 tokens does not fit 4 slots"):
         cache.grown(4)
+    with pytest.raises(InputError, match="3 rows has no row 3"):
+        cache.rows([0, 3])
     shrunk = jax.jit(lambda cache: cache.grown(4).grown(CAPACITY))(cache)
     overfull = dataclasses.replace(cache, lengths=jnp.array([CAPACITY + 1, 4, 0])).grown(2 * CAPACITY)
     for lost in (shrunk, shrunk.rewound(6), overfull):

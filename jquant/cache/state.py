@@ -84,7 +84,12 @@ class Cache:
 
     def reordered(self, sources: Rows) -> "Cache":
         """Row `b` becomes row `sources[b]`, which must have the same `memory`."""
-        layers, lengths, windows = _taken((self.layers, self.lengths, self.windows), jnp.asarray(sources))
+        sources, count = jnp.asarray(sources), len(self.lengths)
+        is_missing = (sources < -count) | (sources >= count)
+        if not isinstance(is_missing, jax.core.Tracer) and is_missing.any():
+            raise InputError(f"A cache of {count} rows has no row {sources[is_missing.argmax()]}.")
+        layers, lengths, windows = _taken((self.layers, self.lengths, self.windows), sources)
+        lengths = jnp.where(is_missing, _LOST, lengths)
         return dataclasses.replace(self, layers=layers, lengths=lengths, windows=windows)
 
     def forked(self, sources: jax.Array, starts: jax.Array) -> "Cache":

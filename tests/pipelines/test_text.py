@@ -57,6 +57,7 @@ def test_a_streamed_prompt_keeps_tokens_that_are_also_padding(chat):
         ("x" * 60, {}, "64 tokens"),
         ("a", {"target_language": "de"}, "takes no languages"),
         ("a", {"num_return_sequences": 2}, "one text for each"),
+        ("a", {"output_logprobs": True}, "only text"),
         ("a", {"num_beams": "many"}, "num_beams"),
         ("a", {"min_length": "3"}, "min_length"),
         ([{"role": "user", "content": "a\udcff"}], {}, "refuses this conversation"),

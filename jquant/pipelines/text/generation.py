@@ -206,6 +206,8 @@ def _is_prompt(value: Any) -> bool:
 def _merged(direction: Direction, given: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("num_return_sequences", 1) != 1:
         raise InputError("A pipeline gives one text for each prompt; repeat the prompt, or use jquant.generate.")
+    if given.get("output_logprobs"):
+        raise InputError("A pipeline gives only text; for output_logprobs, use jquant.generate.")
     for name in given.keys() & {"num_beams", "max_length"}:
         check_count(name, given[name])
     for name in given.keys() & {"min_length", "min_new_tokens"}:
