@@ -164,6 +164,7 @@ def test_the_main_job_imports_and_traces_only_what_it_needs(tmp_path):
     assert (second, traced) == (first, [])
     unneeded = {"torch", "transformers", "scipy.special", "matplotlib", "lm_eval", "jquant_kernels.gpu"}
     assert not modules & unneeded
+    assert [folder.stat().st_mode & 0o077 for folder in tmp_path.rglob("jquant/*")] == [0] * 4
     (tmp_path / "file").touch()
     assert run(tmp_path / "file", *command)[0] == first
 

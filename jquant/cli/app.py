@@ -55,7 +55,11 @@ def _cache_compiled_programs() -> contextlib.AbstractContextManager[None]:
 
     own_transformers()
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
+        folder = cache_folder() / "programs"
+        # It holds code that runs, and JAX would leave its permissions to the umask.
+        with contextlib.suppress(OSError):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
         # A cache that cannot be used only costs time.
         warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
