@@ -55,7 +55,7 @@ def _expert_matmul(
 
     def kernel(tiles: jax.Array, tile_experts: jax.Array, weight: QArray | jax.Array) -> jax.Array:
         if not isinstance(weight, QArray):
-            return lax.map(lambda pair: _float_tile(*pair, weight, backend), (tiles, tile_experts))
+            return lax.map(lambda pair: _float_tile(pair[0], pair[1], weight, backend), (tiles, tile_experts))
         scale: jax.Array | int = 1
         if activations in ROUNDED_DTYPES:
             # Every float dtype holds the codes exactly, and a power of two keeps their float16 sums in range.
