@@ -125,7 +125,9 @@ def _round(model: nnx.Module, found: dict[str, Layer], scheme: Scheme, recipes: 
         rounded = quantize_array(
             np.asarray(weight), recipes[path], name=path, importance=importance, rescaling=rescaling
         )
-        install(layer, recipes[path], rounded, rescaling.bias(bias), backend=layer.backend)
+        # A bias that needs no change keeps its variable, which other layers may share.
+        bias = None if rescaling.rows is None else rescaling.bias(bias)
+        install(layer, recipes[path], rounded, bias, backend=layer.backend)
 
 
 def _ties(found: dict[str, Layer]) -> dict[str, str]:

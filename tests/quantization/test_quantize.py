@@ -69,6 +69,14 @@ def test_layers_that_share_a_weight_still_do():
         jquant.quantize(model, SCHEMES["int8"].with_rules({"layers.1": None}))
 
 
+def test_a_bias_keeps_its_dtype_and_stays_shared():
+    model = nnx.Sequential(*(nnx.Linear(64, 64, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(seed)) for seed in range(2)))
+    model.layers[1].bias = model.layers[0].bias
+    first, second = jquant.quantize(model, "int8").layers
+    assert first.bias is second.bias
+    assert first.bias.dtype == jnp.bfloat16
+
+
 def test_bytes_before_and_after_are_logged(caplog):
     with caplog.at_level(logging.INFO, "jquant"):
         jquant.quantize(nnx.Linear(64, 32, use_bias=False, rngs=nnx.Rngs(0)), "int8")

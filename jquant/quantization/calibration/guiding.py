@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from jquant import specs
 from jquant.models import Transformer
-from jquant.nn.layer import layers
+from jquant.nn.layer import Layer, layers
 from jquant.nn.wiring import hidden_readers, norm_readers
 from jquant.quantization.calibration.probing import Read, probe
 from jquant.quantization.recipes import Recipe
@@ -36,14 +37,14 @@ def guides(model: object, scheme: Scheme, recipes: Mapping[str, Recipe], read: R
     if not isinstance(model, Transformer):
         return found
     method = scheme.smoothing if isinstance(scheme.smoothing, Equalization) else None
-    links = _links(model, recipes) if method else {}
+    own = dict(layers(model))
+    links = _links(model.spec, own, recipes) if method else {}
     is_coarse = any(recipe.is_searched and recipe.format.bits < 8 for recipe in recipes.values())
     if not (links or is_coarse):
         return found
     squares = probe(model, read, _MANY_TOKENS if is_coarse else _FEW_TOKENS)
     rows: dict[str, np.ndarray] = {}
     columns: dict[str, np.ndarray] = {}
-    own = dict(layers(model))
     for producer, readers in links.items():
         if method and readers[0] in squares:
             factors = _factors(squares[readers[0]], method.power)
@@ -55,11 +56,23 @@ def guides(model: object, scheme: Scheme, recipes: Mapping[str, Recipe], read: R
     return found
 
 
-def _links(model: Transformer, recipes: Mapping[str, Recipe]) -> dict[str, tuple[str, ...]]:
+def _links(
+    spec: specs.ModelSpec, own: Mapping[str, Layer], recipes: Mapping[str, Recipe]
+) -> dict[str, tuple[str, ...]]:
     """Each layer whose outputs can shrink, with its readers. A matrix that stays float also stays as it is."""
-    between = {path: readers for path, readers in hidden_readers(model.spec).items() if path in recipes}
-    links = norm_readers(model.spec) | between
-    return {path: readers for path, readers in links.items() if set(readers) <= recipes.keys()}
+    weights = {path: id(getattr(layer, layer.weight_name)) for path, layer in own.items()}
+    users = collections.Counter(weights.values())
+    # A weight that two layers share cannot take the factors of both.
+    free = {path for path, weight in weights.items() if users[weight] == 1 and not own[path].is_quantized}
+    matrices = free & recipes.keys()
+    # A row that shares its scale with others would lose as many levels as it shrinks.
+    by_row = {path for path in matrices if recipes[path].is_by_row}
+    return {
+        path: readers
+        for links, producers in ((norm_readers(spec), free), (hidden_readers(spec), by_row))
+        for path, readers in links.items()
+        if path in producers and matrices.issuperset(readers)
+    }
 
 
 def _factors(squares: np.ndarray, power: float) -> np.ndarray:

@@ -12,9 +12,9 @@ from flax import nnx
 import jquant_kernels
 from jquant import programs, specs
 from jquant.models import Transformer
-from jquant.nn.dense import Dense
+from jquant.nn.dense import Dense, Embed
 from jquant.nn.layer import Layer, layers
-from jquant.nn.weights import Composite, HostWeight, Part
+from jquant.nn.weights import Composite, HostWeight, Part, parts_of
 from jquant.quantization.calibration.batches import flows
 from jquant.quantization.calibration.steps import Flow, Run, observe, steps
 
@@ -22,7 +22,10 @@ Read = Callable[[str], tuple[HostWeight, np.ndarray | None]]
 
 
 def probe(model: Transformer, read: Read, tokens: int) -> dict[str, np.ndarray]:
-    """The mean square of each matrix's inputs on this many made-up tokens; nothing for a speech model.
+    """The mean square of each matrix's inputs on this many made-up tokens.
+
+    There is nothing for a speech model, or for one whose modules have been replaced, since its spec no longer says what
+    it computes.
 
     The weights of `model` are not used. `read` gives a layer's weight and bias, and one stage's are held at a time. The
     arithmetic is always the same, so the weights do not depend on the backend or the dtype that they are for.
@@ -31,13 +34,20 @@ def probe(model: Transformer, read: Read, tokens: int) -> dict[str, np.ndarray]:
     stacks = [stack for stack in (spec.encoder, spec.decoder) if stack is not None]
     if not all(isinstance(stack.frontend, specs.Tokens) for stack in stacks):
         return {}
-    twin = Transformer(spec, dtype=jnp.float32, backend=jquant_kernels.resolve_backend("auto"))
-    (flow,) = flows(twin, _made_up_tokens(spec, stacks, tokens, model.origin.generation_config.get("bos_token_id")))
-    importance: dict[str, np.ndarray] = {}
+    ids = _made_up_tokens(spec, stacks, tokens, model.origin.generation_config.get("bos_token_id"))
+    # The tables and the head are the largest matrices, so the twin knows only the tokens that it will see.
+    known = np.union1d(ids, [spec.decoder_start_id or 0])
+    twin = Transformer(_renumbered(spec, known), dtype=jnp.float32, backend=jquant_kernels.resolve_backend("auto"))
+    if not _structure(twin) <= _structure(model):
+        return {}
+    (flow,) = flows(twin, np.searchsorted(known, ids))
+    own, importance = dict(layers(model)), dict[str, np.ndarray]()
     for step in steps(twin):
         empty = [(path, layer) for path, layer in layers(step.module) if layer.backend == "auto"]
         for path, layer in empty:
-            _fill(layer, *read(step.prefix + path))
+            name = step.prefix + path
+            is_whole = layer.weight_shape == own[name].weight_shape
+            _fill(layer, *(read(name) if is_whole else _known_rows(layer, name, read, known)))
         flow, squares = _mean_squares(step.run, nnx.split(step.module), flow)
         importance |= {step.prefix + path: square for path, square in jax.device_get(squares).items()}
         for _, layer in empty if step.prefix else ():
@@ -59,6 +69,46 @@ def _made_up_tokens(spec: specs.ModelSpec, stacks: list[specs.StackSpec], most: 
     if isinstance(start, int) and 0 <= start < size:
         ids[0, 0] = start
     return ids
+
+
+def _renumbered(spec: specs.ModelSpec, known: np.ndarray) -> specs.ModelSpec:
+    """The spec with only these tokens in its vocabularies."""
+    numbers = {int(token): index for index, token in enumerate(known)}
+
+    def cut(table: specs.Vocabulary | None) -> specs.Vocabulary | None:
+        return table and table.replace(size=len(known))
+
+    changes: dict[str, Any] = {"vocabulary": cut(spec.vocabulary)}
+    for name in ("encoder", "decoder"):
+        if stack := getattr(spec, name):
+            changes[name] = stack.replace(frontend=stack.frontend.replace(vocabulary=cut(stack.frontend.vocabulary)))
+    if isinstance(head := spec.head, specs.Classifier) and isinstance(head.pooling, specs.LastOccurrence):
+        changes["head"] = head.replace(pooling=specs.LastOccurrence(token_id=numbers.get(head.pooling.token_id, -1)))
+    return spec.replace(decoder_start_id=numbers[spec.decoder_start_id or 0], **changes)
+
+
+def _structure(model: Transformer) -> set[tuple[object, ...]]:
+    """Each module's place and class, and what each layer takes in."""
+    return {
+        (path, type(module), (module.weight_shape[1:], module.bias is None) if isinstance(module, Layer) else None)
+        for path, module in nnx.iter_modules(model)
+        if path
+    }
+
+
+def _known_rows(layer: Layer, path: str, read: Read, known: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """The weight and bias of a twin's layer that has a row for each token."""
+    if not isinstance(layer, Embed):
+        # Nothing looks at the logits.
+        zeros = np.zeros(layer.weight_shape, np.float32)
+        return zeros, None if layer.bias is None else zeros[:, 0]
+    table = parts_of(read(path)[0])[0].weight
+    # The decoder's start token may lie beyond an encoder's own table.
+    rows = np.minimum(known, table.shape[0] - 1)
+    is_quantized = isinstance(table, jquant_kernels.QArray)
+    return np.asarray(
+        jquant_kernels.lookup(table, jnp.asarray(rows), jnp.float32) if is_quantized else table[rows]
+    ), None
 
 
 def _fill(layer: Layer, weight: HostWeight, bias: np.ndarray | None) -> None:

@@ -189,6 +189,10 @@ def _run_stack(shell: Transformer, name: str, flow: Flow, blocks: Callable[..., 
 
 def _grafted(module: Any, own: dict[str, Layer], prefix: str) -> Any:
     def graft(path: tuple[object, ...], node: object) -> object:
-        return own[prefix + ".".join(map(str, path))] if isinstance(node, Layer) else node
+        if not isinstance(node, Layer):
+            return node
+        if (name := prefix + ".".join(map(str, path))) not in own:
+            raise SchemeError(f"{name} is wrapped, shared or gone; calibrate first, or quantize without data.")
+        return own[name]
 
     return nnx.recursive_map(graft, module)
