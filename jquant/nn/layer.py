@@ -105,8 +105,7 @@ class Layer(nnx.Module):
         return np.asarray(stored).T if self.weight_name == "kernel" else np.asarray(stored)
 
     def hold(self, stored: Weight, bias: jax.Array | None) -> None:
-        kind = QParam if isinstance(stored, QArray | Composite) else nnx.Param
-        setattr(self, self.weight_name, kind(stored))
+        setattr(self, self.weight_name, QParam(stored) if isinstance(stored, QArray | Composite) else nnx.Param(stored))
         if bias is not None:
             self.bias = nnx.Param(bias)
 

@@ -20,7 +20,7 @@ from jquant.checkpoints.saved import spec_json
 from jquant.checkpoints.staging import staged
 from jquant.errors import CheckpointError, SaveError, SchemeError, UnsupportedModelError
 from jquant.nn.layer import layers
-from jquant.quantization import SCHEMES
+from jquant.quantization import AWQ, SCHEMES, SmoothQuant
 from jquant_kernels import QFormat
 from jquant_kernels.samples import random_weight, relative_error
 from tests import tiny
@@ -67,7 +67,8 @@ def test_imported_formats_come_back_bit_for_bit(name, tmp_path):
 
 @pytest.mark.parametrize("scheme", mostly_slow(SCHEMES))
 def test_schemes_come_back_bit_for_bit(scheme, tmp_path):
-    calibration = tiny.token_ids(4, 16) if SCHEMES[scheme].needs_calibration or SCHEMES[scheme].smoothing else None
+    uses_data = SCHEMES[scheme].needs_calibration or isinstance(SCHEMES[scheme].smoothing, SmoothQuant | AWQ)
+    calibration = tiny.token_ids(4, 16) if uses_data else None
     assert_round_trip(jquant.load(small_llama()[1], quantize=scheme, calibration=calibration), tmp_path)
 
 

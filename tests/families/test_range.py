@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jquant
-from jquant.quantization.schemes import SCHEMES
+from jquant.quantization import AWQ, SCHEMES, SmoothQuant
 from tests import tiny
 from tests.families import harness
 
@@ -45,7 +45,8 @@ def test_t5_in_float16():
 )
 def test_t5_is_finite_under_each_scheme(scheme, dtype):
     folder, inputs, _ = overflowing_t5()
-    calibration = [inputs] if SCHEMES[scheme].needs_calibration or SCHEMES[scheme].smoothing else None
+    uses_data = SCHEMES[scheme].needs_calibration or isinstance(SCHEMES[scheme].smoothing, SmoothQuant | AWQ)
+    calibration = [inputs] if uses_data else None
     logits = harness.real(jquant.load(folder, quantize=scheme, dtype=dtype, calibration=calibration)(**inputs))
     assert np.isfinite(logits).all() and logits.std() > 0.1
 

@@ -16,7 +16,10 @@ from tests import tiny
 
 _FOLDER = tempfile.TemporaryDirectory(prefix="jquant-tokenizers-")
 _BYTES = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ '>' if add_generation_prompt }}"
+TEMPLATE = (
+    "{% for m in messages %}{{ raise_exception('no tools') if m.role == 'tool' }}{{ m.role[0] }}:{{ m.content }};"
+    "{% endfor %}{{ '>' if add_generation_prompt }}"
+)
 SEQ2SEQ = {
     "d_model": 32,
     **dict.fromkeys(("encoder_layers", "decoder_layers"), 1),

@@ -60,7 +60,8 @@ def test_a_streamed_prompt_keeps_tokens_that_are_also_padding(chat):
         ("a", {"output_logprobs": True}, "only text"),
         ("a", {"num_beams": "many"}, "num_beams"),
         ("a", {"min_length": "3"}, "min_length"),
-        ([{"role": "user", "content": "a\udcff"}], {}, "refuses this conversation"),
+        ([{"role": "user", "content": "a\udcff"}], {}, "not valid Unicode"),
+        ([{"role": "tool", "content": "a"}], {}, "refuses this conversation"),
         ("a", {"max_length": 3}, "max_length is 3"),
     ],
 )

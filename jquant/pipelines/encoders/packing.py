@@ -13,6 +13,7 @@ from jquant import programs, specs
 from jquant.generation.buckets import source_length
 from jquant.generation.steps import Weights
 from jquant.models import Transformer
+from jquant.models.heads import Classifier
 from jquant.models.io import StackInputs
 from jquant.pipelines.batching import power_of_two_within
 
@@ -101,5 +102,9 @@ def run_packs(
 @functools.partial(programs.jit, static_argnums=3)
 def _run(weights: Weights, inputs: StackInputs, spans: Any, labelled: bool) -> jax.Array:
     model, inputs = weights.model(), dataclasses.replace(inputs, spans=spans)
+    assert model.encoder is not None
     states = model.encoder(inputs, model.embedding, model.dtype, model.backend).last_hidden_state
-    return model.head(states) if labelled else states
+    if not labelled:
+        return states
+    assert isinstance(model.head, Classifier)
+    return model.head(states)

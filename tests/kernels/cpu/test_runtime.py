@@ -43,7 +43,7 @@ def counts_in_xla(size, rounds):
 
 
 def counts_outside_xla(size, rounds):
-    return (harness.run_fenced(Counting(isa=Portable()), *counting_call(size, rounds)) == rounds).all()
+    return (harness.run_fenced(Counting(isa=Portable()), *counting_call(size, rounds))[0] == rounds).all()
 
 
 class Meeting(ffi.Handler):
