@@ -1,4 +1,4 @@
-"""Greedy generation that reports its tokens as they come, and each system behind that one interface."""
+"""Generation that reports its tokens as they come, and each system behind that one interface."""
 
 import dataclasses
 import functools
@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -63,13 +63,15 @@ class Decoding(Work):
         return Sample(figures=figures, output=tokenizer.decode(tokens[:16]))
 
 
-def jquant_decoder(folder: Path, threads: int) -> Decoder:
+def jquant_decoder(folder: Path, threads: int, top_p: float | None = None) -> Decoder:
     import jquant
 
     model = jquant.load(folder, progress=False)
+    sampling: dict[str, Any] = {} if top_p is None else {"top_p": top_p, "top_k": 0, "temperature": 1.0, "seed": 0}
+    sampling["do_sample"] = top_p is not None
 
     def generate(prompts: np.ndarray, count: int, report: Report) -> None:
-        for tokens in jquant.stream(model, prompts, max_new_tokens=count, min_new_tokens=count, do_sample=False):
+        for tokens in jquant.stream(model, prompts, max_new_tokens=count, min_new_tokens=count, **sampling):
             report(tokens[0].tolist())
 
     # A layout that takes more room than the file earns nothing for reading it.
@@ -90,11 +92,12 @@ def jquant_pipeline_decoder(folder: Path, threads: int) -> Decoder:
     return Decoder(generate, jquant.weight_bytes(pipeline.model))
 
 
-def ctranslate2_decoder(folder: Path, threads: int) -> Decoder:
+def ctranslate2_decoder(folder: Path, threads: int, top_p: float | None = None) -> Decoder:
     import ctranslate2
 
     generator = ctranslate2.Generator(str(folder), compute_type="int8", intra_threads=threads)
     tokenizer = read_tokenizer(folder)
+    sampling = {} if top_p is None else {"sampling_topp": top_p, "sampling_topk": 0}
 
     def generate(prompts: np.ndarray, count: int, report: Report) -> None:
         generator.generate_batch(
@@ -103,6 +106,7 @@ def ctranslate2_decoder(folder: Path, threads: int) -> Decoder:
             min_length=count,
             include_prompt_in_result=False,
             callback=lambda step: report([step.token_id]) if step.batch_id == 0 else None,
+            **sampling,
         )
 
     return Decoder(generate, (folder / "model.bin").stat().st_size)

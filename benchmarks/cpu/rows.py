@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cpu import beams, commands, decoding, encoders, speech
+from benchmarks.cpu import beams, commands, decoding, encoders, scoring, speech
 from benchmarks.cpu.bandwidth import memory_reader
 from benchmarks.cpu.commands import CTRANSLATE2_CONVERTER, JQUANT, Command, command
 from benchmarks.cpu.contest import Row, System
@@ -79,6 +79,13 @@ def _decoder_rows(model: str) -> Iterator[Row]:
     short = work(name="prefill-24", title="Prefill, 24 tokens", length=24, count=1)
     yield four(work=short)
     yield eight_ct2(work=short)
+    ours = _jquant(model, "int8", partial(decoding.jquant_decoder, top_p=0.9), "jquant, sampling,")
+    peer = _ctranslate2(model, partial(decoding.ctranslate2_decoder, top_p=0.9), "CTranslate2, sampling,")
+    yield eight_ct2(work=work(name="sampling", title="Sampling, top-p 0.9", count=32), ours=ours, against=(peer,))
+    ours = _jquant(model, "int8", scoring.jquant_scorer, "jquant.score")
+    peer = _ctranslate2(model, scoring.ctranslate2_scorer, "CTranslate2, scoring,")
+    scored = scoring.Scoring(name="scoring", title="Scoring, 512 tokens", tokenizer=model, length=512)
+    yield eight_ct2(work=scored, ours=ours, against=(peer,))
 
 
 def _format_rows(model: str) -> Iterator[Row]:
