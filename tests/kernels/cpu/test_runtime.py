@@ -14,6 +14,7 @@ import pytest
 import jquant_kernels
 from jquant_kernels import JQuantError
 from jquant_kernels.cpu.codegen import ffi, flow, jit, pool
+from jquant_kernels.cpu.codegen.affinity import Cores
 from jquant_kernels.cpu.codegen.isa import Portable
 from jquant_kernels.cpu.codegen.pointers import stack
 from jquant_kernels.samples import random_weight
@@ -63,6 +64,16 @@ class Meeting(ffi.Handler):
             (met + index).store(arrivals.atomic_load().astype(np.int32))
 
 
+class Moving(ffi.Handler):
+    """The core before and after leaving it."""
+
+    def emit(self, frame):
+        found, cores = frame.result("cores", np.int64, 2)[0], Cores(self.isa)
+        found.store(cores.current())
+        cores.leave(found.load())
+        (found + 1).store(cores.current())
+
+
 def in_new_process(function, threads):
     code = f"from {__name__} import {function.__name__} as run; run()"
     environment = {**os.environ, "JQUANT_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -108,6 +119,23 @@ def stress_and_fork():
 def test_xla_lends_a_thread():
     met = Meeting(isa=Portable()).call([], [jax.ShapeDtypeStruct((2,), np.int32)])
     assert met.tolist() == [2, 2]
+
+
+@pytest.mark.skipif(sys.platform != "linux" or pool.thread_count() < 2, reason="needs Linux and two processors")
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_thread_leaves_its_core_if_it_may_and_keeps_its_affinity(count):
+    allowed, results = set(sorted(os.sched_getaffinity(0))[:count]), [jax.ShapeDtypeStruct((2,), np.int64)]
+
+    def moves():
+        os.sched_setaffinity(0, allowed)
+        pairs = [harness.run_fenced(Moving(isa=Portable()), [], results, None, {})[0].tolist() for _ in range(20)]
+        return pairs, os.sched_getaffinity(0)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as executor:
+        pairs, afterwards = executor.submit(moves).result()
+    assert afterwards == allowed >= set(np.ravel(pairs))
+    # The scheduler is free to move it back.
+    assert sum(before != after for before, after in pairs) >= 15 * (count - 1)
 
 
 def test_each_task_runs_once_among_other_callers_and_after_a_fork():

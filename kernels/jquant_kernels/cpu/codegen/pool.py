@@ -15,6 +15,7 @@ import numpy as np
 
 from jquant_kernels.backend import usable_cores
 from jquant_kernels.cpu.codegen import abi, jit
+from jquant_kernels.cpu.codegen.affinity import Cores
 from jquant_kernels.cpu.codegen.flow import call, finish, function, loop, repeat, when
 from jquant_kernels.cpu.codegen.isa import InstructionSet, Portable
 from jquant_kernels.cpu.codegen.module import Module
@@ -41,7 +42,7 @@ _STATE = np.dtype(
     [
         ("settings", _alone_in_line("threads", "clock")),
         ("caller", _alone_in_line("is_busy")),
-        ("job", _alone_in_line("number", "threads", "frame", "task", "captured")),
+        ("job", _alone_in_line("number", "threads", "frame", "task", "captured", "core")),
         ("progress", _alone_in_line("done")),
         # The first task that is left is in the high half, and the end in the low half.
         ("runs", _alone_in_line("bounds"), MOST_THREADS),
@@ -87,7 +88,7 @@ class _Pool:
         self.pause = ("x86.sse2.pause",) if isa.architecture == "x86_64" else ("aarch64.isb", "i32 15")
         self.state = static("state", _STATE)
         self.settings, self.job, self.done = self.state["settings"], self.state["job"], self.state["progress"]["done"]
-        self.history = History()
+        self.history, self.cores = History(), Cores(isa)
 
     def run(
         self, frame: Value, task: Value, captured: Value, count: Value, weights: Value, weight_bytes: Value
@@ -97,7 +98,8 @@ class _Pool:
             self.done.atomic_store(0)
             with when(weight_bytes > 0):
                 self.history.record(weights, weight_bytes)
-            for name, value in {"threads": threads, "frame": frame, "task": task, "captured": captured}.items():
+            job = {"threads": threads, "frame": frame, "task": task, "captured": captured, "core": self.cores.current()}
+            for name, value in job.items():
                 self.job[name].atomic_store(value)
             for thread in loop(0, threads):
                 first, end = count * thread // threads, count * (thread + 1) // threads
@@ -120,6 +122,7 @@ class _Pool:
         reader = Reader(self.history, thread, self.settings["threads"].load())
         with repeat() as retire_if:
             seen = self.job["number"].atomic_load()
+            self.cores.leave(self.job["core"].atomic_load())
             finished = self._work(thread)
             with when(finished > 0):
                 self.done.atomic("add", finished)
