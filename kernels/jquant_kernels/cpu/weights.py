@@ -17,6 +17,8 @@ from jquant_kernels.cpu.layout import BLOCK, check_format, plane_widths, step_co
 from jquant_kernels.qarray import TABLE_SIZE, QArray, QFormat
 
 _EVERY_BYTE = 0x01010101
+# How much larger an fp8 number is than the float16 that has its sign, exponent and mantissa.
+_HALF_FACTORS = {"float8_e4m3fn": 256.0, "float8_e5m2": 1.0}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,6 +56,7 @@ class Weights:
 
     def __init__(self, frame: Frame, isa: InstructionSet, encoding: Encoding, *, is_stack: bool = False) -> None:
         self.isa, self.encoding, self.format = isa, encoding, encoding.format
+        self.half_factor = _HALF_FACTORS.get(self.format.kind) if isa.converts_halves else None
         self.blocks_per_group = frame.attribute("blocks_per_group", np.int64)
         self.codes, shape = frame.operand("codes", np.uint32, *[None] * (2 + is_stack), self.format.bits, LANES)
         self.experts, self.panels, self.blocks = shape[0] if is_stack else constant(1), shape[-4], shape[-3]
@@ -114,6 +117,9 @@ class Block:
     def columns(self) -> Iterator[tuple[int, Value]]:
         """Each column's number and float32 values. Multiplied by `factor`, they are the weights."""
         weights, format = self.weights, self.weights.format
+        if weights.half_factor is not None:
+            yield from self._columns_through_halves()
+            return
         zero = self.zero() if format.zero else constant(weights.encoding.midpoint, np.float32)
         scale = self.scale()
         for step, columns in enumerate(step_columns(format.bits).tolist()):
@@ -131,6 +137,8 @@ class Block:
                     yield column, (code | base.view(np.uint32)).view(np.float32) - (base + zero)
 
     def factor(self) -> Value:
+        if self.weights.half_factor is not None:
+            return self.scale() * self.weights.half_factor
         return constant(1, np.float32, LANES) if self.weights.format.zero == "shift" else self.scale()
 
     def prefetch(self, blocks_ahead: Value, groups_ahead: Value, only_word: Value | None) -> None:
@@ -140,6 +148,19 @@ class Block:
         for leaf in (self.weights.scale, self.weights.zero):
             if leaf is not None:
                 (leaf + groups_ahead * LANES + self.group).prefetch()
+
+    def _columns_through_halves(self) -> Iterator[tuple[int, Value]]:
+        """Moves each fp8 code into a float16, two columns at a time, and lets the processor widen those."""
+        for step, columns in enumerate(step_columns(8).tolist()):
+            pairs = self.codes(step).view(np.int16).shuffle([*range(0, 2 * LANES, 2), *range(1, 2 * LANES, 2)])
+            for byte, codes in enumerate((pairs << 8, pairs)):
+                if self.weights.format.kind == "float8_e5m2":
+                    halves = codes & ~0xFF
+                else:
+                    halves = codes >> 1 & ~0x407F
+                    # Only the code of NaN carries into the exponent's top bit.
+                    halves |= halves + 0x80 & 0x4000
+                yield from zip(columns[byte::2], halves.view(np.float16).astype(np.float32).split(2), strict=True)
 
     def _load(self, source: Pointer) -> Value:
         return source.load(LANES) if self.lane is None else (source + self.lane).load().splat(LANES)
