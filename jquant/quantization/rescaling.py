@@ -1,6 +1,8 @@
 """Factors that move between neighbouring layers without changing what the model computes."""
 
+import collections
 import dataclasses
+from collections.abc import Mapping
 from typing import Self
 
 import numpy as np
@@ -41,6 +43,20 @@ class Rescaling:
 
 
 UNSCALED = Rescaling()
+
+
+def rescalable(own: Mapping[str, Layer]) -> set[str]:
+    """The paths of the float layers that can take factors.
+
+    A weight that two layers share cannot take those of both, and a caller's subclass may do anything with its input.
+    """
+    weights = {path: id(getattr(layer, layer.weight_name)) for path, layer in own.items()}
+    users = collections.Counter(weights.values())
+    return {
+        path
+        for path, layer in own.items()
+        if users[weights[path]] == 1 and not layer.is_quantized and type(layer).__module__.startswith("jquant.")
+    }
 
 
 def shrinking(factors: np.ndarray, outputs: int) -> np.ndarray:

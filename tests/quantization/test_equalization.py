@@ -14,7 +14,7 @@ from jquant.nn.dense import Dense
 from jquant.nn.layer import layers
 from jquant.nn.rounding import StaticRounding
 from jquant.nn.weights import Composite, Part
-from jquant.quantization import SCHEMES, Equalization, Extremes, Scheme
+from jquant.quantization import AWQ, SCHEMES, Equalization, Extremes, Scheme, SmoothQuant
 from jquant.quantization.calibration import guides, probing
 from jquant.quantization.calibration.probing import probe
 from jquant.quantization.rescaling import Rescaling
@@ -188,3 +188,12 @@ def test_rescaling_while_rounding_is_like_rescaling_first(recipe, rows):
 def test_a_power_that_would_invert_the_sizes_is_refused():
     with pytest.raises(SchemeError, match=r"from 0 to 0\.5"):
         Equalization(power=0.6)
+
+
+@pytest.mark.parametrize("method", [SmoothQuant(), pytest.param(AWQ(), marks=pytest.mark.slow)])
+def test_smoothing_with_data_keeps_a_model_whose_blocks_share_a_weight(method):
+    model = jquant.load(tiny.llama()[1])
+    first, second = model.decoder.blocks
+    second.feed_forward.up.kernel = first.feed_forward.up.kernel
+    smoothed = jquant.quantize(model, dataclasses.replace(NEARLY_EXACT, smoothing=method), calibration=IDS)
+    assert relative_error(smoothed(IDS).logits, model(IDS).logits) < 1e-3

@@ -28,6 +28,7 @@ from jquant.quantization.calibration.smoothing import scalable_outputs, smooth
 from jquant.quantization.calibration.steps import Step, steps
 from jquant.quantization.install import install, prepared
 from jquant.quantization.recipes import Recipe, Static
+from jquant.quantization.rescaling import rescalable
 from jquant.quantization.rounding import quantize_array
 from jquant.quantization.rules import AWQ, Equalization, Scheme
 
@@ -77,6 +78,8 @@ class _Walk:
                 "Smoothing needs pre-norm blocks in a model from `jquant.load`; use a scheme without it, such as "
                 "'w8a8' or 'int4'."
             )
+        free = rescalable(self.layers)
+        self.scalable = {path: readers for path, readers in self.scalable.items() if free >= {path, *readers}}
         # Each LayerNorm whose output is rounded, by its first reader.
         self.rounded_norms = {
             readers[0]: norm

@@ -12,7 +12,7 @@ from jquant.nn.layer import Layer, layers
 from jquant.nn.wiring import hidden_readers, norm_readers
 from jquant.quantization.calibration.probing import Read, probe
 from jquant.quantization.recipes import Recipe
-from jquant.quantization.rescaling import UNSCALED, Rescaling, shrinking
+from jquant.quantization.rescaling import UNSCALED, Rescaling, rescalable, shrinking
 from jquant.quantization.rules import Equalization, Scheme
 
 # A few tokens find the outliers. A search on a coarse grid also gains from knowing the other inputs' sizes.
@@ -60,10 +60,7 @@ def _links(
     spec: specs.ModelSpec, own: Mapping[str, Layer], recipes: Mapping[str, Recipe]
 ) -> dict[str, tuple[str, ...]]:
     """Each layer whose outputs can shrink, with its readers. A matrix that stays float also stays as it is."""
-    weights = {path: id(getattr(layer, layer.weight_name)) for path, layer in own.items()}
-    users = collections.Counter(weights.values())
-    # A weight that two layers share cannot take the factors of both.
-    free = {path for path, weight in weights.items() if users[weight] == 1 and not own[path].is_quantized}
+    free = rescalable(own)
     matrices = free & recipes.keys()
     # A row that shares its scale with others would lose as many levels as it shrinks.
     by_row = {path for path in matrices if recipes[path].is_by_row}
