@@ -24,8 +24,6 @@ from jquant.generation.steps import Weights
 from jquant.models import Output, Transformer
 from jquant.models.validation import ArrayLike, is_traced
 
-_STREAMED_PASSES_PER_CALL = 4
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -162,7 +160,7 @@ def _naming_prompt(index: int) -> Iterator[None]:
 def _generate(request: Request) -> Generated:
     if request.is_traced:
         return _result(request, drivers.run_traced(request))
-    (progress,) = collections.deque(drivers.run_on_host(request, drivers.PASSES_PER_CALL), maxlen=1)
+    (progress,) = collections.deque(drivers.run_on_host(request), maxlen=1)
     return _result(request, progress)
 
 
@@ -186,7 +184,7 @@ def _columns(request: Request) -> Iterator[np.ndarray]:
         yield np.asarray(_generate(request).sequences)[:, request.given.shape[1] :]
         return
     done = 0
-    for progress in drivers.run_on_host(request, _STREAMED_PASSES_PER_CALL):
+    for progress in drivers.run_on_host(request, is_streamed=True):
         history = progress.history
         _check(history)
         if history.step > done:

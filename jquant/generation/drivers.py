@@ -18,10 +18,12 @@ from jquant.generation.search import Progress, Search
 from jquant.generation.speculation import Drafter
 from jquant.generation.steps import Weights
 
-PASSES_PER_CALL = 64
+_MOST_PASSES, _MOST_STREAMED_PASSES = 64, 16
 _FIXED_PASSES = 8
 # A call cannot be interrupted, so each is given as many passes as take about this long.
 _SECONDS_PER_CALL = 0.25
+# Text still flows at this rate, and the two milliseconds between calls cost little.
+_SECONDS_PER_STREAMED_CALL = 0.07
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -31,7 +33,7 @@ class Batch:
     Attributes:
         caches: the model's, and then any assistant's.
         rows: how many rows the cache's capacity is chosen for.
-        most_passes: the most passes of the model in a call.
+        passes: those of the model in the next call.
     """
 
     decoder: Decoder
@@ -40,7 +42,7 @@ class Batch:
     search: Search
     drafter: Drafter | None
     rows: int
-    most_passes: int
+    is_streamed: bool = False
     passes: int = 1
 
     def advance(self, step: Any, last: Any, longest: Any) -> Progress:
@@ -60,7 +62,8 @@ class Batch:
         )
         seen = jax.device_get(self.progress)
         pace = min(passes, np.max(seen.history.step - step)) / (time.perf_counter() - began)
-        self.passes = max(1, min(int(pace * _SECONDS_PER_CALL), self.most_passes))
+        seconds = _SECONDS_PER_STREAMED_CALL if self.is_streamed else _SECONDS_PER_CALL
+        self.passes = max(1, min(int(pace * seconds), _MOST_STREAMED_PASSES if self.is_streamed else _MOST_PASSES))
         return seen
 
     def reserve(self, length: int) -> None:
@@ -69,7 +72,7 @@ class Batch:
             self.caches, self.progress = steps.grow(self.caches, self.progress, capacity)
 
 
-def run_on_host(request: Request, most_passes: int) -> Iterator[Progress]:
+def run_on_host(request: Request, *, is_streamed: bool = False) -> Iterator[Progress]:
     """Yields the progress, as NumPy arrays, after each call."""
     most, copies, longest = request.max_new_tokens, request.search.copies, request.prompts.shape[1]
     decoder, rows, kept = request.decoders[0], len(request.prompts) * copies, request.prompt_cache
@@ -86,7 +89,7 @@ def run_on_host(request: Request, most_passes: int) -> Iterator[Progress]:
         search=search,
         drafter=drafter,
         rows=rows,
-        most_passes=most_passes,
+        is_streamed=is_streamed,
     )
     # The first buffers would otherwise outlive their growth.
     del caches

@@ -16,7 +16,7 @@ import numpy as np
 from jquant.cache import Cache
 from jquant.generation import buckets, steps
 from jquant.generation.decoder import placed
-from jquant.generation.drivers import PASSES_PER_CALL, Batch
+from jquant.generation.drivers import Batch
 from jquant.generation.history import NO_TOKEN
 from jquant.generation.request import Request
 from jquant.generation.reuse import PromptCache, prefilled
@@ -114,7 +114,6 @@ class _Seats:
             search=search,
             drafter=None,
             rows=seats * copies,
-            most_passes=PASSES_PER_CALL,
         )
 
     def _put(self, seat: int, caches: tuple[Cache, ...], progress: Progress, request: Request) -> None:

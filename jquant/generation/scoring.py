@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jquant import programs
@@ -18,6 +17,7 @@ from jquant.cache import Cache
 from jquant.errors import InputError, LogitsError
 from jquant.generation import buckets
 from jquant.generation.continuations import Group, Prompt, Tokens, checked_tokens, grouped
+from jquant.generation.selection import first_largest, pick
 from jquant.generation.stepping import language_decoder, logits_of, read_chunk
 from jquant.models import Transformer
 from jquant.models.validation import ArrayLike
@@ -193,4 +193,4 @@ def _gather(states: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array
 @programs.jit
 def _answer(model: Transformer, states: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     logits = logits_of(model, states)
-    return jnp.take_along_axis(jax.nn.log_softmax(logits), tokens[:, None], 1)[:, 0], logits.argmax(1) == tokens
+    return pick(logits, tokens[:, None])[:, 0] - jax.nn.logsumexp(logits, 1), first_largest(logits) == tokens
