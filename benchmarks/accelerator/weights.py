@@ -31,6 +31,8 @@ class Llama:
     num_kv_heads: int
     num_layers: int
     vocabulary: int
+    experts: int = 0
+    chosen_experts: int = 0
 
     @property
     def head_dim(self) -> int:
@@ -55,7 +57,11 @@ class Llama:
             output_bias=False,
             position=specs.Rotary(frequencies=frequencies),
         )
-        feed_forward = specs.FeedForward(hidden=self.hidden, activation="silu", gated=True, bias=False)
+        feed_forward: specs.Body = specs.FeedForward(hidden=self.hidden, activation="silu", gated=True, bias=False)
+        if self.experts:
+            feed_forward = specs.Experts(
+                count=self.experts, top_k=self.chosen_experts, hidden=self.hidden, activation="silu", renormalize=True
+            )
         blocks = (specs.pre_norm(norm, attention=attention, feed_forward=feed_forward),) * self.num_layers
         return specs.ModelSpec(
             vocabulary=specs.Vocabulary(size=self.vocabulary, width=self.width),

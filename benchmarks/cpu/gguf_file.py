@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.cpu.contest import Setting
 from benchmarks.cpu.files import checkpoint, folder_for, kept
-from benchmarks.cpu.random_models import LLAMA_3B, block_shapes
+from benchmarks.cpu.random_models import RANDOM_MODELS, block_shapes
 
 
 def gguf_files(scheme: str, model: str, setting: Setting) -> Path:
@@ -29,7 +29,8 @@ def gguf_files(scheme: str, model: str, setting: Setting) -> Path:
 
 
 def random_gguf_files(model: str, setting: Setting) -> Path:
-    return kept(setting.cache / model / "Q4_0.gguf", lambda path: _write(path, LLAMA_3B, _random_tensors(LLAMA_3B)))
+    config = RANDOM_MODELS[model]
+    return kept(setting.cache / model / "Q4_0.gguf", lambda path: _write(path, config, _random_tensors(config)))
 
 
 def _random_tensors(config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray, Any]]:
@@ -48,6 +49,13 @@ def _random_tensors(config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray, A
     yield "model.embed_tokens.weight", *blocks(config["vocab_size"], width, types.Q6_K, -1, 1e-3)
     yield "model.norm.weight", *norm
     block = {name: blocks(*shape, types.Q4_0, 0, 0.2) for name, shape in block_shapes(config).items()}
+    if count := config.get("num_local_experts"):
+        block["mlp.gate"] = rng.standard_normal((count, width), np.float32) / width**0.5, None
+        for name in ("gate_proj", "up_proj", "down_proj"):
+            rows, columns = block_shapes(config)[f"mlp.{name}"]
+            stack, kind = blocks(count * rows, columns, types.Q4_0, 0, 0.2)
+            block[f"mlp.experts.{name}"] = stack.reshape(count, rows, -1), kind
+            del block[f"mlp.{name}"]
     for index in range(config["num_hidden_layers"]):
         for name, (tensor, kind) in (block | {"input_layernorm": norm, "post_attention_layernorm": norm}).items():
             yield f"model.layers.{index}.{name}.weight", tensor, kind
@@ -87,6 +95,9 @@ def _write(path: Path, config: dict[str, Any], tensors: Iterable[tuple[str, np.n
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
+    if "num_local_experts" in config:
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, tensor, kind in tensors:
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor, raw_dtype=kind)

@@ -1,4 +1,4 @@
-"""Llama models with random codes, which cost no rounding: one of 3B weights, and other tools' 4-bit checkpoints."""
+"""Llama models with random codes, which cost no rounding: two large ones, and other tools' 4-bit checkpoints."""
 
 import json
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from benchmarks.cpu.files import checkpoint, folder_for, kept, scheme_name
 Tensors: TypeAlias = dict[str, np.ndarray]
 
 # The shapes of Llama 3.2 3B.
-LLAMA_3B: dict[str, Any] = {
+_LLAMA_3B: dict[str, Any] = {
     "hidden_size": 3072,
     "intermediate_size": 8192,
     "num_attention_heads": 24,
@@ -24,6 +24,17 @@ LLAMA_3B: dict[str, Any] = {
     "rms_norm_eps": 1e-5,
     "rope_theta": 500_000.0,
 }
+# A Mixtral of 1.3B weights, of which a token reads 0.4B.
+_EXPERTS = _LLAMA_3B | {
+    "hidden_size": 1024,
+    "intermediate_size": 512,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 24,
+    "vocab_size": 49152,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 8,
+}
+RANDOM_MODELS = {"random-3b": _LLAMA_3B, "random-experts": _EXPERTS}
 
 
 def block_shapes(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
@@ -45,13 +56,16 @@ def random_jquant_files(scheme: str, model: str, setting: Setting) -> Path:
         import jquant
         from benchmarks.accelerator.weights import Llama, random_model
 
+        config = RANDOM_MODELS[model]
         spec = Llama(
-            width=LLAMA_3B["hidden_size"],
-            hidden=LLAMA_3B["intermediate_size"],
-            num_heads=LLAMA_3B["num_attention_heads"],
-            num_kv_heads=LLAMA_3B["num_key_value_heads"],
-            num_layers=LLAMA_3B["num_hidden_layers"],
-            vocabulary=LLAMA_3B["vocab_size"],
+            width=config["hidden_size"],
+            hidden=config["intermediate_size"],
+            num_heads=config["num_attention_heads"],
+            num_kv_heads=config["num_key_value_heads"],
+            num_layers=config["num_hidden_layers"],
+            vocabulary=config["vocab_size"],
+            experts=config.get("num_local_experts", 0),
+            chosen_experts=config.get("num_experts_per_tok", 0),
         ).spec.replace(head=jquant.specs.LanguageHead(tied=True))
         jquant.save(random_model(spec, jquant.quantization.SCHEMES[scheme], "reference"), folder, files_from=False)
 

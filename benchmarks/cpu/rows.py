@@ -100,14 +100,15 @@ def _format_rows(model: str) -> Iterator[Row]:
 
 
 def _large_rows(tokenizer: str) -> Iterator[Row]:
-    system = partial(System, model="random-3b")
-    ours = system(name="jquant int4", files=partial(random_jquant_files, "int4"), start=decoding.jquant_decoder)
-    peer = system(name="llama.cpp Q4_0", files=random_gguf_files, start=decoding.llama_cpp_decoder)
-    for work in (
-        Decoding(name="3b-decode", title="Random 3B, decode", tokenizer=tokenizer, count=16),
-        Decoding(name="3b-prefill", title="Random 3B, prefill, 128 tokens", tokenizer=tokenizer, length=128, count=1),
-    ):
-        yield Row(work=work, label="int4", ours=ours, against=(peer,), unit="tokens/s")
+    files = partial(random_jquant_files, "int4")
+    for name, title in (("3b", "Random 3B"), ("experts", "Random 1.3B, 8 of 32 experts")):
+        system = partial(System, model=f"random-{name}")
+        ours = system(name="jquant int4", files=files, start=decoding.jquant_decoder)
+        peer = system(name="llama.cpp Q4_0", files=random_gguf_files, start=decoding.llama_cpp_decoder)
+        work = partial(Decoding, tokenizer=tokenizer)
+        row = partial(Row, label="int4", ours=ours, against=(peer,), unit="tokens/s")
+        yield row(work=work(name=f"{name}-decode", title=f"{title}, decode", count=16))
+        yield row(work=work(name=f"{name}-prefill", title=f"{title}, prefill, 128 tokens", length=128, count=1))
 
 
 def _beam_rows() -> Iterator[Row]:
