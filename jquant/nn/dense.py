@@ -1,5 +1,6 @@
 """The layers that hold matrices, float or quantized."""
 
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -172,4 +173,7 @@ class ExpertDense(Matrix):
             )
             results.append(rounded(y, outputs))
         y = jnp.concatenate(results, -1)
-        return (y * shares[0][..., None]).sum(-2) if shares else y
+        if not shares:
+            return y
+        # XLA's CPU reduction along an inner axis takes as long as the products.
+        return functools.reduce(jnp.add, jnp.unstack(y * shares[0][..., None], axis=-2))

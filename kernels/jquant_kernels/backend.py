@@ -42,10 +42,12 @@ class Backend(abc.ABC):
 
     Attributes:
         platform: JAX's name for the platform that the kernels lower to.
+        sorts_experts: whether `tiled_matmul` finds the tiles that share an expert, so that each row can be a tile.
         interpret: whether kernels run in Pallas' interpreter, with race detection.
     """
 
     platform: str
+    sorts_experts = False
 
     def __init__(self, *, interpret: bool = False) -> None:
         self.interpret = interpret

@@ -45,6 +45,7 @@ class CpuBackend(Backend):
     """Vector kernels that are generated for `isa`, by default the best that this processor runs."""
 
     platform = "cpu"
+    sorts_experts = True
 
     def __init__(self, *, interpret: bool = False, isa: InstructionSet | None = None) -> None:
         super().__init__(interpret=interpret)
@@ -64,14 +65,19 @@ class CpuBackend(Backend):
         plain, biased = (self._matmul(x, weight, may_round, has_bias=has_bias) for has_bias in (False, True))
 
         def run(x: jax.Array, weight: QArray, x_scale: jax.Array | None, bias: jax.Array | None) -> jax.Array:
-            return (plain if bias is None else biased)(x[None], weight, x_scale, bias)[0].astype(dtype)
+            return (plain if bias is None else biased)(x, weight, x_scale, bias).astype(dtype)
 
         return [Kernel(plain.name, run)]
 
     def tiled_matmul(self, x: jax.Array, weight: QArray, may_round: bool) -> Sequence[Kernel]:
         _require_float(x.dtype)
         handler = self._matmul(x, weight, may_round, has_bias=False)
-        return [Kernel(handler.name, lambda x, weight, experts: handler(x, weight, experts=experts).astype(x.dtype))]
+
+        def run(x: jax.Array, weight: QArray, experts: jax.Array) -> jax.Array:
+            rows = handler(x.reshape(-1, x.shape[2]), weight, experts=experts.repeat(x.shape[1]))
+            return rows.reshape(*x.shape[:2], -1).astype(x.dtype)
+
+        return [Kernel(handler.name, run)]
 
     def lookup(self, table: QArray, ids: jax.Array, dtype: np.dtype) -> Sequence[Kernel]:
         handler = Lookup(isa=self.isa, encoding=Encoding.of(table))
@@ -127,7 +133,7 @@ class CpuBackend(Backend):
             # Under `vmap` there are more rows than `plain` was picked for.
             product = self._matmul(x, weight, may_round, has_bias=bias is not None)
             handler = dataclasses.replace(product, nonlinearity=nonlinearity, has_residual=residual is not None)
-            return handler(x[None], weight, bias=bias, residual=None if residual is None else residual[None])[0]
+            return handler(x, weight, bias=bias, residual=residual)
 
         return Kernel(plain.name, run)
 
@@ -185,15 +191,16 @@ class CpuBackend(Backend):
         elif may_round and weight.format.kind in ("int", "table"):
             inputs = "rounded"
         most_rows, width = self.isa.tile
-        is_bulk = x.shape[-2] >= BULK_BANDS * most_rows
-        height = self.isa.bulk_rows if is_bulk else min(most_rows, _power_of_two(x.shape[-2]))
+        rows = len(x) if weight.ndim == 2 else max(1, x.shape[0] * x.shape[1] // weight.shape[0])
+        is_bulk = rows >= BULK_BANDS * most_rows
+        height = self.isa.bulk_rows if is_bulk else min(most_rows, _power_of_two(rows))
         return Matmul(
             isa=self.isa,
             encoding=Encoding.of(weight),
             inputs=inputs,
             height=height,
             # A single band waits for memory, which is fastest in one stream.
-            width=1 if x.shape[-2] <= most_rows else width,
+            width=1 if rows <= most_rows else width,
             is_bulk=is_bulk,
             has_bias=has_bias,
             is_stack=weight.ndim == 3,

@@ -1,4 +1,4 @@
-"""The product of activations and a packed matrix, or of tiles of activations and their experts."""
+"""The product of activations and a packed matrix, or of each row and its expert."""
 
 import dataclasses
 from typing import Literal
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jquant_kernels.bits import pad_to_multiple
+from jquant_kernels.cpu.bands import Bands, ExpertBands
 from jquant_kernels.cpu.codegen.ffi import Frame, Handler
 from jquant_kernels.cpu.codegen.flow import finish, loop, when
 from jquant_kernels.cpu.codegen.isa import LANES
@@ -37,7 +38,7 @@ class Matmul(Handler):
     Attributes:
         inputs: "float" multiplies in float32, "rounded" rounds float rows to int8, and "int8" takes them so.
         is_bulk: whether there are at least `BULK_BANDS` bands.
-        is_stack: whether the weight is a stack, from which each tile of rows names its expert.
+        is_stack: whether the weight is a stack, from which each row names its expert.
         nonlinearity: what "rounded" rows, of whole blocks, pass through first.
         has_residual: whether a matrix of the result's shape is added to it.
     """
@@ -65,61 +66,62 @@ class Matmul(Handler):
         experts: jax.Array | None = None,
         residual: jax.Array | None = None,
     ) -> jax.Array:
-        """Float32 `[tiles, M, N]` for `x` `[tiles, M, K]`."""
+        """Float32 `[M, N]` for `x` `[M, K]`."""
         if self.inputs != "int8":
             x, x_scale = x.astype(jnp.float32) if x_scale is None else x.astype(jnp.float32) * x_scale, None
         x = pad_to_multiple(x, BLOCK)
-        tiles, count, columns = x.shape
-        results = [jax.ShapeDtypeStruct((tiles, count, weight.shape[-2]), jnp.float32)]
+        count, columns = x.shape
+        results, bands = [jax.ShapeDtypeStruct((count, weight.shape[-2]), jnp.float32)], -(-count // self.height)
+        if self.is_stack:
+            results += ExpertBands.scratch(count, self.height, weight.shape[0])
+            bands = ExpertBands.most(count, self.height, weight.shape[0])
         if self.inputs != "float":
-            blocks = columns // (BLOCK * self._parts)
-            scratch = (tiles * -(-count // self.height), blocks, self.height, ROUNDED_BLOCK.itemsize)
+            scratch = (bands, columns // (BLOCK * self._parts), self.height, ROUNDED_BLOCK.itemsize)
             results.append(jax.ShapeDtypeStruct(scratch, jnp.uint8))
-        operands = [*leaves(weight), x, x_scale, None if bias is None else bias.astype(jnp.float32), experts, residual]
+        operands = [*leaves(weight), x, x_scale, None if bias is None else bias.astype(jnp.float32), residual, experts]
         return self.call(operands, results, blocks_per_group=np.int64(blocks_per_group(weight)))
 
     def emit(self, frame: Frame) -> None:
         weights = Weights(frame, self.isa, self.encoding, is_stack=self.is_stack)
         x_dtype = np.int8 if self.inputs == "int8" else np.float32
         columns = weights.blocks * BLOCK
-        x, (tiles, count, _) = frame.operand("x", x_dtype, None, None, columns * self._parts)
-        out, (_, _, outputs) = frame.result("out", np.float32, tiles, count, None)
+        x, (count, _) = frame.operand("x", x_dtype, None, columns * self._parts)
+        out, (_, outputs) = frame.result("out", np.float32, count, None)
         weights.require_shape(frame, outputs, columns)
-        x_scale = frame.operand("x_scale", np.float32, count * tiles, 1)[0] if self.inputs == "int8" else None
+        x_scale = frame.operand("x_scale", np.float32, count, 1)[0] if self.inputs == "int8" else None
         bias = frame.operand("bias", np.float32, outputs)[0] if self.has_bias else None
-        experts = frame.operand("experts", np.int32, tiles)[0] if self.is_stack else None
-        residual = frame.operand("residual", np.float32, tiles, count, outputs)[0] if self.has_residual else None
-        if experts is not None:
-            for tile in loop(0, tiles):
-                frame.require((experts + tile).load().astype(np.int64) < weights.experts, "no such expert")
+        residual = frame.operand("residual", np.float32, count, outputs)[0] if self.has_residual else None
 
-        rows = Rows(x, tiles, count, weights.blocks, self.height, self.nonlinearity)
+        block_bytes = (FloatProducts if self.inputs == "float" else IntegerProducts).bytes_per_block
+        cut = (
+            count,
+            self.height,
+            maximum(_CHUNK_BYTES // (weights.blocks * (self.height * block_bytes)), 2 * BULK_BANDS),
+        )
+        bands = ExpertBands(frame, *cut, weights.experts) if self.is_stack else Bands(*cut)
+        with when(bands.count.equals(0)):
+            finish()
+        rows = Rows(x, weights.blocks, bands, self.nonlinearity)
         products = FloatProducts(rows) if self.inputs == "float" else IntegerProducts(frame, rows, x_scale, weights)
-        band_bytes = weights.blocks * (self.height * products.bytes_per_block)
-        chunks = ceil_div(rows.bands, maximum(_CHUNK_BYTES // band_bytes, 2 * BULK_BANDS))
-        bands_per_chunk = ceil_div(rows.bands, chunks)
-        panels_per_task = maximum(_BLOCKS_PER_TASK // (weights.blocks * bands_per_chunk * self.width), 1) * self.width
+        blocks_per_strip = weights.blocks * ceil_div(bands.count, bands.chunks) * self.width
+        panels_per_task = maximum(_BLOCKS_PER_TASK // blocks_per_strip, 1) * self.width
         tasks_per_chunk = ceil_div(weights.panels, panels_per_task)
-
         code_bytes = weights.panels * weights.blocks * (self.encoding.format.bits * CACHE_LINE)
 
-        @frame.parallel(tiles * chunks * tasks_per_chunk, None if self.is_stack else (weights.codes, code_bytes))
+        @frame.parallel(bands.chunks * tasks_per_chunk, None if self.is_stack else (weights.codes, code_bytes))
         def multiply(task: Value) -> None:
-            tile, chunk = divmod(task // tasks_per_chunk, chunks)
-            expert = constant(0) if experts is None else (experts + tile).load().astype(np.int64)
-            with when(expert < 0):
-                finish()
+            expert, first_band, end_band = bands.chunk(task // tasks_per_chunk)
             first = task % tasks_per_chunk * panels_per_task
             for strip in loop(first, minimum(first + panels_per_task, weights.panels), self.width):
                 panels = [expert * weights.panels + minimum(strip + at, weights.panels - 1) for at in range(self.width)]
-                for band in loop(chunk * bands_per_chunk, minimum((chunk + 1) * bands_per_chunk, rows.bands)):
-                    totals = self._multiply(weights, panels, products.band(tile, band), band).spill()
+                for band in loop(first_band, end_band):
+                    totals = self._multiply(weights, panels, products.band(band), band).spill()
                     for at in range(self.width):
                         column = (strip + at) * LANES
                         for some in vector_or_less(outputs - column):
                             addend = zeros() if bias is None else load_some(bias + column, some)
-                            for row in loop(0, minimum(self.height, count - band * self.height)):
-                                place = (tile * count + band * self.height + row) * outputs + column
+                            for row in loop(0, bands.size(band)):
+                                place = bands.row(band, row) * outputs + column
                                 total = (totals + (row * self.width + at) * LANES).load(LANES)
                                 total = multiply_add(total, products.factor, addend)
                                 if residual is not None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from jquant_kernels.cpu.bands import Bands
 from jquant_kernels.cpu.codegen.ffi import Frame
 from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.isa import LANES, Grid
@@ -32,18 +33,11 @@ Accumulate = Callable[[Value, Sequence[Block], Grid], Grid]
 
 
 class Rows:
-    """Activations `[tiles, count, blocks * BLOCK]`, after any `nonlinearity`, taken `height` rows at a time."""
+    """Activations `[M, blocks * BLOCK]`, after any `nonlinearity`, taken a band at a time."""
 
-    def __init__(
-        self, data: Pointer, tiles: Value, count: Value, blocks: Value, height: int, nonlinearity: Nonlinearity | None
-    ) -> None:
+    def __init__(self, data: Pointer, blocks: Value, bands: Bands, nonlinearity: Nonlinearity | None) -> None:
         self.nonlinearity = nonlinearity or Nonlinearity("identity")
-        self.data, self.tiles, self.count, self.blocks, self.height = data, tiles, count, blocks, height
-        self.bands = ceil_div(count, height)
-
-    def number(self, tile: Value, band: Value, row: Value | int) -> Value:
-        """The last band is filled up with repeats of the last row."""
-        return tile * self.count + minimum(band * self.height + row, self.count - 1)
+        self.data, self.blocks, self.bands, self.height = data, blocks, bands, bands.height
 
     def start(self, number: Value) -> Pointer:
         return self.data + number * self.blocks * (BLOCK * self.nonlinearity.parts)
@@ -60,8 +54,8 @@ class FloatProducts:
         self.rows = rows
         self.factor = constant(1, np.float32)
 
-    def band(self, tile: Value, band: Value) -> Accumulate:
-        starts = [self.rows.start(self.rows.number(tile, band, row)) for row in range(self.rows.height)]
+    def band(self, band: Value) -> Accumulate:
+        starts = [self.rows.start(self.rows.bands.row(band, row)) for row in range(self.rows.height)]
 
         def accumulate(index: Value, blocks: Sequence[Block], totals: Grid) -> Grid:
             inputs = [start + index * BLOCK for start in starts]
@@ -90,7 +84,7 @@ class IntegerProducts:
 
     def __init__(self, frame: Frame, rows: Rows, row_scale: Pointer | None, weights: Weights) -> None:
         self.rows, self.weights, self.isa = rows, weights, weights.isa
-        shape = (rows.tiles * rows.bands, rows.blocks, rows.height, ROUNDED_BLOCK.itemsize)
+        shape = (rows.bands.room, rows.blocks, rows.height, ROUNDED_BLOCK.itemsize)
         self.rounded = frame.result("scratch", np.uint8, *shape)[0].view(ROUNDED_BLOCK)
         self.factor = constant(1, np.float32)
         self.table: Pointer | None = None
@@ -102,8 +96,8 @@ class IntegerProducts:
             self._round_table(weights.table.load(TABLE_SIZE))
         self._round_rows(frame, row_scale)
 
-    def band(self, tile: Value, band: Value) -> Accumulate:
-        first = self._band_start(tile * self.rows.bands + band)
+    def band(self, band: Value) -> Accumulate:
+        first = self._band_start(band)
 
         def accumulate(index: Value, blocks: Sequence[Block], totals: Grid) -> Grid:
             inputs = [first + index * self.rows.height + row for row in range(self.rows.height)]
@@ -153,7 +147,7 @@ class IntegerProducts:
     def _round_rows(self, frame: Frame, row_scale: Pointer | None) -> None:
         rows = self.rows
         bands, bands_per_task = (
-            rows.tiles * rows.bands,
+            rows.bands.count,
             ceil_div(constant(_BLOCKS_ROUNDED_PER_TASK), rows.blocks * rows.height),
         )
 
@@ -161,7 +155,7 @@ class IntegerProducts:
         def round_bands(task: Value) -> None:
             for band in loop(task * bands_per_task, minimum((task + 1) * bands_per_task, bands)):
                 for row in loop(0, rows.height):
-                    number = rows.number(*divmod(band, rows.bands), row)
+                    number = rows.bands.row(band, row)
                     targets = self._band_start(band) + row
                     for first in loop(0, rows.blocks, LANES):
                         self._round_blocks(number, first, targets + first * rows.height, row_scale)

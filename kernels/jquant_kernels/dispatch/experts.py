@@ -9,12 +9,13 @@ from jax import lax
 
 from jquant_kernels import reference
 from jquant_kernels.dispatch import calls, fallbacks, selection
+from jquant_kernels.dispatch.backends import get_backend
 from jquant_kernels.dispatch.dense import ROUNDED_DTYPES, float_matmul, may_round
 from jquant_kernels.dispatch.fusions import take
 from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_product
-from jquant_kernels.dispatch.transforms import batched_by_rows, differentiated_as
+from jquant_kernels.dispatch.transforms import Operation, batched_by_rows, differentiated_as
 from jquant_kernels.errors import OperandError
-from jquant_kernels.qarray import QArray
+from jquant_kernels.qarray import PORTABLE, QArray
 
 _LARGEST_TILE = 128
 
@@ -65,17 +66,30 @@ def _expert_matmul(
         call = calls.TiledMatmul(backend=weight.layout.backend, operands=operands, may_round=rounds)
         return (selection.run(call) * scale).astype(tiles.dtype)
 
-    multiply = differentiated_as(
-        batched_by_rows(kernel, 2), lambda tiles, experts, weight: fallbacks.tiled_matmul(tiles, weight, experts)
-    )
+    def fallback(tiles: jax.Array, tile_experts: jax.Array, weight: QArray | jax.Array) -> jax.Array:
+        return fallbacks.tiled_matmul(tiles, weight, tile_experts)
+
     tile_rows = min(_LARGEST_TILE, 1 << max(0, (len(rows) // weight.shape[0]).bit_length() - 1))
-    if tile_rows == 1:
-        result = multiply(rows[:, None], in_range, weight)[:, 0]
-    else:
-        places, tile_experts = _sort_into_tiles(in_range, weight.shape[0], tile_rows)
-        tiles = jnp.zeros((len(tile_experts) * tile_rows, rows.shape[1]), x.dtype).at[places].set(rows)
-        result = lax.collapse(multiply(tiles.reshape(-1, tile_rows, rows.shape[1]), tile_experts, weight), 0, 2)[places]
+    result = differentiated_as(
+        functools.partial(_in_tiles, batched_by_rows(kernel, 2), 1 if _kernel_sorts(weight) else tile_rows),
+        functools.partial(_in_tiles, fallback, tile_rows),
+    )(rows, in_range, weight)
     return jnp.where((in_range == experts)[:, None], result, jnp.nan).reshape(shape)
+
+
+def _in_tiles(
+    multiply: Operation, tile_rows: int, rows: jax.Array, experts: jax.Array, weight: QArray | jax.Array
+) -> jax.Array:
+    if tile_rows == 1:
+        return multiply(rows[:, None], experts, weight)[:, 0]
+    places, tile_experts = _sort_into_tiles(experts, weight.shape[0], tile_rows)
+    tiles = jnp.zeros((len(tile_experts) * tile_rows, rows.shape[1]), rows.dtype).at[places].set(rows)
+    return lax.collapse(multiply(tiles.reshape(-1, tile_rows, rows.shape[1]), tile_experts, weight), 0, 2)[places]
+
+
+def _kernel_sorts(weight: QArray | jax.Array) -> bool:
+    is_packed = isinstance(weight, QArray) and weight.layout != PORTABLE
+    return is_packed and get_backend(weight.layout.backend).sorts_experts
 
 
 def _float_tile(tile: jax.Array, expert: jax.Array, weight: jax.Array, backend: str) -> jax.Array:

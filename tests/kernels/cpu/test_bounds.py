@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jquant_kernels import AttentionOptions, KeyValues, QFormat
+from jquant_kernels import AttentionOptions, KeyValues, QFormat, reference
 from jquant_kernels.samples import random_weight
 from tests.kernels import checks
 from tests.kernels.cpu import harness, suite
@@ -64,6 +64,23 @@ def test_ids_must_lie_in_the_table(backend, id):
 def test_experts_must_exist(backend):
     weight, x = backend.pack(random_weight((3, 16, 32), QFormat(bits=8))), np.ones((2, 1, 32), np.float32)
     assert_refused("no such expert", backend.tiled_matmul(x, weight, True)[0].run, x, weight, np.int32([0, 3]))
+
+
+@pytest.mark.parametrize("may_round", [False, True])
+def test_any_routing_gives_each_row_its_experts_product(backend, may_round, monkeypatch):
+    """The routings fill the most bands, the fewest and none, and one expert's rows span several chunks."""
+    harness.reroute(monkeypatch, harness.run_fenced)
+    stack, rng = random_weight((7, 21, 1024), suite.INT8), np.random.default_rng(0)
+    x = rng.integers(-127, 128, (567, 1, 1024)).astype(np.float32)
+    x[..., ::32] = 127
+    products = np.einsum("mk,enk->men", x[:, 0], np.asarray(reference.dequantize(stack), np.float64))
+    weight = backend.pack(stack)
+    run = jax.jit(backend.tiled_matmul(x, weight, may_round)[0].run)
+    routings = [np.arange(567) % 7, np.minimum(np.arange(567), 6), np.full(567, 3), np.full(567, -1)]
+    for experts in [*routings, *(rng.choice(8, 567, p=rng.dirichlet([0.3] * 8)) - 1 for _ in range(8))]:
+        (used,) = np.nonzero(experts >= 0)
+        actual = np.asarray(run(x, weight, experts.astype(np.int32)))[used, 0]
+        np.testing.assert_allclose(actual, products[used, experts[used]], atol=1e-5 * np.abs(products).max())
 
 
 def test_attention_operands_must_fit(backend):
