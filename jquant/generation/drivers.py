@@ -23,7 +23,7 @@ _FIXED_PASSES = 8
 # A call cannot be interrupted, so each is given as many passes as take about this long.
 _SECONDS_PER_CALL = 0.25
 # Text still flows at this rate, and the two milliseconds between calls cost little.
-_SECONDS_PER_STREAMED_CALL = 0.07
+_SECONDS_PER_STREAMED_CALL = 0.1
 
 
 @dataclasses.dataclass(kw_only=True)
