@@ -88,8 +88,7 @@ def _in_tiles(
 
 
 def _kernel_sorts(weight: QArray | jax.Array) -> bool:
-    is_packed = isinstance(weight, QArray) and weight.layout != PORTABLE
-    return is_packed and get_backend(weight.layout.backend).sorts_experts
+    return isinstance(weight, QArray) and weight.layout != PORTABLE and get_backend(weight.layout.backend).sorts_experts
 
 
 def _float_tile(tile: jax.Array, expert: jax.Array, weight: jax.Array, backend: str) -> jax.Array:
