@@ -29,9 +29,13 @@ class Decoder:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Decoding(Work):
-    """With a `count` of 1, prompt tokens a second. Otherwise new tokens a second, from the first to the last."""
+    """With a `count` of 1, prompt tokens a second. Otherwise new tokens a second, from the first to the last.
+
+    A prompt counts aloud, unless its tokens are `all_different`.
+    """
 
     tokenizer: str
+    all_different: bool = False
     rows: int = 1
     length: int = 16
     count: int
@@ -41,7 +45,8 @@ class Decoding(Work):
             # Such a system takes its turn beside decoders, but brings its own work.
             return engine()
         tokenizer = read_tokenizer(checkpoint(self.tokenizer))
-        prompts = np.array(tokenizer.encode(COUNTING).ids[: self.rows * self.length], np.int32).reshape(self.rows, -1)
+        ids = range(tokenizer.get_vocab_size()) if self.all_different else tokenizer.encode(COUNTING).ids
+        prompts = np.array(ids[: self.rows * self.length], np.int32).reshape(self.rows, -1)
         tokens: list[int] = []
         marks: list[tuple[int, float]] = []
 

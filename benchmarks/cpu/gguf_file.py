@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.cpu.contest import Setting
 from benchmarks.cpu.files import checkpoint, folder_for, kept
-from benchmarks.cpu.random_models import RANDOM_MODELS, block_shapes
+from benchmarks.cpu.random_models import NORM_WEIGHT, RANDOM_MODELS, block_shapes
 
 
 def gguf_files(scheme: str, model: str, setting: Setting) -> Path:
@@ -45,7 +45,7 @@ def _random_tensors(config: dict[str, Any]) -> Iterator[tuple[str, np.ndarray, A
         halves.view(np.float16)[..., scale_index] = scale / columns**0.5
         return halves.view(np.uint8).reshape(rows, -1), kind
 
-    types, norm = gguf.GGMLQuantizationType, (np.ones(width, np.float32), None)
+    types, norm = gguf.GGMLQuantizationType, (np.full(width, NORM_WEIGHT, np.float32), None)
     yield "model.embed_tokens.weight", *blocks(config["vocab_size"], width, types.Q6_K, -1, 1e-3)
     yield "model.norm.weight", *norm
     block = {name: blocks(*shape, types.Q4_0, 0, 0.2) for name, shape in block_shapes(config).items()}

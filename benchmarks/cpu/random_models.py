@@ -34,6 +34,8 @@ _EXPERTS = _LLAMA_3B | {
     "num_local_experts": 32,
     "num_experts_per_tok": 8,
 }
+# Blocks then add little to a token's embedding, so routing follows the token and does not settle on a few experts.
+NORM_WEIGHT = 2.0**-8
 RANDOM_MODELS = {"random-3b": _LLAMA_3B, "random-experts": _EXPERTS}
 
 
@@ -55,6 +57,7 @@ def random_jquant_files(scheme: str, model: str, setting: Setting) -> Path:
     def write(folder: Path) -> None:
         import jquant
         from benchmarks.accelerator.weights import Llama, random_model
+        from jquant.nn.layer import layers
 
         config = RANDOM_MODELS[model]
         spec = Llama(
@@ -67,7 +70,11 @@ def random_jquant_files(scheme: str, model: str, setting: Setting) -> Path:
             experts=config.get("num_local_experts", 0),
             chosen_experts=config.get("num_experts_per_tok", 0),
         ).spec.replace(head=jquant.specs.LanguageHead(tied=True))
-        jquant.save(random_model(spec, jquant.quantization.SCHEMES[scheme], "reference"), folder, files_from=False)
+        made = random_model(spec, jquant.quantization.SCHEMES[scheme], "reference")
+        for _, layer in layers(made):
+            if len(layer.weight_shape) == 1:
+                layer.assign(np.full(layer.weight_shape, NORM_WEIGHT, np.float32))
+        jquant.save(made, folder, files_from=False)
 
     return kept(setting.cache / model / scheme_name(scheme), write)
 

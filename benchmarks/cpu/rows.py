@@ -105,7 +105,7 @@ def _large_rows(tokenizer: str) -> Iterator[Row]:
         system = partial(System, model=f"random-{name}")
         ours = system(name="jquant int4", files=files, start=decoding.jquant_decoder)
         peer = system(name="llama.cpp Q4_0", files=random_gguf_files, start=decoding.llama_cpp_decoder)
-        work = partial(Decoding, tokenizer=tokenizer)
+        work = partial(Decoding, tokenizer=tokenizer, all_different=True)
         row = partial(Row, label="int4", ours=ours, against=(peer,), unit="tokens/s")
         yield row(work=work(name=f"{name}-decode", title=f"{title}, decode", count=16))
         yield row(work=work(name=f"{name}-prefill", title=f"{title}, prefill, 128 tokens", length=128, count=1))

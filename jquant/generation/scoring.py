@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jquant import programs
@@ -193,4 +194,6 @@ def _gather(states: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array
 @programs.jit
 def _answer(model: Transformer, states: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     logits = logits_of(model, states)
-    return pick(logits, tokens[:, None])[:, 0] - jax.nn.logsumexp(logits, 1), first_largest(logits) == tokens
+    total = jax.nn.logsumexp(logits, 1)
+    logprobs = jnp.where(jnp.isfinite(total), pick(logits, tokens[:, None])[:, 0] - total, jnp.nan)
+    return logprobs, first_largest(logits) == tokens

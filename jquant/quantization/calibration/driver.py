@@ -72,14 +72,13 @@ class _Walk:
         self.guides = {}
         if isinstance(scheme.smoothing, Equalization):
             self.guides = guides(model, scheme, recipes, lambda path: self.layers[path].export())
-        self.scalable = scalable_outputs(spec, self.method) if spec and self.method else {}
+        links, free = scalable_outputs(spec, self.method) if spec and self.method else {}, rescalable(self.layers)
+        self.scalable = {path: readers for path, readers in links.items() if free >= {path, *readers}}
         if self.method and not self.scalable:
             raise SchemeError(
-                "Smoothing needs pre-norm blocks in a model from `jquant.load`; use a scheme without it, such as "
-                "'w8a8' or 'int4'."
+                "Smoothing needs pre-norm blocks with float weights of their own, in a model from `jquant.load`; use a "
+                "scheme without it, such as 'w8a8' or 'int4'."
             )
-        free = rescalable(self.layers)
-        self.scalable = {path: readers for path, readers in self.scalable.items() if free >= {path, *readers}}
         # Each LayerNorm whose output is rounded, by its first reader.
         self.rounded_norms = {
             readers[0]: norm

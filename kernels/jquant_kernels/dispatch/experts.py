@@ -13,11 +13,10 @@ from jquant_kernels.dispatch.backends import get_backend
 from jquant_kernels.dispatch.dense import ROUNDED_DTYPES, float_matmul, may_round
 from jquant_kernels.dispatch.fusions import take
 from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_product
-from jquant_kernels.dispatch.transforms import Operation, batched_by_rows, differentiated_as
+from jquant_kernels.dispatch.routing import in_tiles, rows_per_tile
+from jquant_kernels.dispatch.transforms import batched_by_rows, differentiated_as
 from jquant_kernels.errors import OperandError
 from jquant_kernels.qarray import PORTABLE, QArray
-
-_LARGEST_TILE = 128
 
 
 def expert_matmul(
@@ -66,25 +65,12 @@ def _expert_matmul(
         call = calls.TiledMatmul(backend=weight.layout.backend, operands=operands, may_round=rounds)
         return (selection.run(call) * scale).astype(tiles.dtype)
 
-    def fallback(tiles: jax.Array, tile_experts: jax.Array, weight: QArray | jax.Array) -> jax.Array:
-        return fallbacks.tiled_matmul(tiles, weight, tile_experts)
+    def multiply(tiles: jax.Array, weight: QArray | jax.Array, tile_experts: jax.Array) -> jax.Array:
+        return batched_by_rows(kernel, 2)(tiles, tile_experts, weight)
 
-    tile_rows = min(_LARGEST_TILE, 1 << max(0, (len(rows) // weight.shape[0]).bit_length() - 1))
-    result = differentiated_as(
-        functools.partial(_in_tiles, batched_by_rows(kernel, 2), 1 if _kernel_sorts(weight) else tile_rows),
-        functools.partial(_in_tiles, fallback, tile_rows),
-    )(rows, in_range, weight)
+    tile_rows = 1 if _kernel_sorts(weight) else rows_per_tile(len(rows), weight.shape[0])
+    result = in_tiles(differentiated_as(multiply, fallbacks.tiled_matmul), tile_rows, rows, weight, in_range)
     return jnp.where((in_range == experts)[:, None], result, jnp.nan).reshape(shape)
-
-
-def _in_tiles(
-    multiply: Operation, tile_rows: int, rows: jax.Array, experts: jax.Array, weight: QArray | jax.Array
-) -> jax.Array:
-    if tile_rows == 1:
-        return multiply(rows[:, None], experts, weight)[:, 0]
-    places, tile_experts = _sort_into_tiles(experts, weight.shape[0], tile_rows)
-    tiles = jnp.zeros((len(tile_experts) * tile_rows, rows.shape[1]), rows.dtype).at[places].set(rows)
-    return lax.collapse(multiply(tiles.reshape(-1, tile_rows, rows.shape[1]), tile_experts, weight), 0, 2)[places]
 
 
 def _kernel_sorts(weight: QArray | jax.Array) -> bool:
@@ -93,13 +79,3 @@ def _kernel_sorts(weight: QArray | jax.Array) -> bool:
 
 def _float_tile(tile: jax.Array, expert: jax.Array, weight: jax.Array, backend: str) -> jax.Array:
     return float_matmul(tile, take(weight, expert, weight.dtype, backend=backend), transposed=True, backend=backend)
-
-
-def _sort_into_tiles(experts: jax.Array, count: int, tile_rows: int) -> tuple[jax.Array, jax.Array]:
-    """Each row's place among tiles that hold one expert each, and each tile's expert, or -1."""
-    chosen = experts[:, None] == jnp.arange(count)
-    rank = jnp.where(chosen, jnp.cumsum(chosen, axis=0) - 1, 0).sum(1)
-    tiles = -(-chosen.sum(0) // tile_rows)
-    places = (jnp.cumsum(tiles) - tiles)[experts] * tile_rows + rank
-    most_tiles = (len(experts) + count * (tile_rows - 1)) // tile_rows
-    return places, jnp.full(most_tiles, -1, jnp.int32).at[places // tile_rows].set(experts)

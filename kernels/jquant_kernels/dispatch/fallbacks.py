@@ -8,6 +8,7 @@ from jax import lax
 
 from jquant_kernels import reference
 from jquant_kernels.dispatch.backends import is_on_hardware, unpack
+from jquant_kernels.dispatch.routing import in_tiles, rows_per_tile
 from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 from jquant_kernels.qarray import QArray
 
@@ -16,6 +17,10 @@ _MOST_SCORES = 1 << 25
 
 
 def tiled_matmul(tiles: jax.Array, weight: QArray | jax.Array, experts: jax.Array) -> jax.Array:
+    if tiles.shape[1] == 1 and (tile_rows := rows_per_tile(len(tiles), weight.shape[0])) > 1:
+        # These rows were left for a kernel to sort, and each would dequantize its expert.
+        return in_tiles(tiled_matmul, tile_rows, tiles[:, 0], weight, jnp.maximum(experts, 0))[:, None]
+
     # Rematerialized, or the backward pass would keep a float matrix for every tile.
     @jax.checkpoint
     def one(tile_and_expert: tuple[jax.Array, jax.Array]) -> jax.Array:

@@ -1,6 +1,7 @@
 """The operations under JAX's transformations, with the CPU's kernels standing for any opaque one."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -85,6 +86,15 @@ def test_gradients_reach_the_rows_of_experts():
     gradient = jax.jit(jax.grad(lambda x, stack: kernels.expert_matmul(x, stack, experts).sum()))
     sums = np.stack([decoded(stack.expert(index)).sum(0) for index in range(2)])
     np.testing.assert_allclose(gradient(X, kernels.pack(stack, "cpu")), sums[experts], atol=1e-5)
+
+
+def test_the_gradient_of_many_rows_dequantizes_an_expert_for_each_tile_of_them():
+    stack, experts = random_weight((2, 8, 64), FORMAT), np.random.default_rng(0).integers(2, size=128)
+    gradient = jax.jit(jax.grad(lambda x, stack: kernels.expert_matmul(x, stack, experts).sum()))
+    arguments = np.ones((128, 64), np.float32), kernels.pack(stack, "cpu")
+    sums = np.stack([decoded(stack.expert(index)).sum(0) for index in range(2)])
+    np.testing.assert_allclose(gradient(*arguments), sums[experts], atol=1e-5)
+    assert set(re.findall(r"length=(\d+)", str(jax.make_jaxpr(gradient)(*arguments)))) == {"3"}
 
 
 def test_weights_stay_packed_between_the_passes():
