@@ -1,9 +1,12 @@
 """Quantized weights stay packed: while loading, in the tree and in compiled programs."""
 
+import os
 import re
 import subprocess
 import sys
+import tempfile
 
+import huggingface_hub
 import jax
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from tests import tiny
 
 WIDE = tiny.LLAMA | {"hidden_size": 256, "intermediate_size": 704, "vocab_size": 1500, "tie_word_embeddings": True}
 
+_HUB = {"HF_HOME": huggingface_hub.constants.HF_HOME}
 _GROWTH = """
 import re, sys
 import jquant
@@ -30,9 +34,13 @@ print(resident("VmHWM") - before, jquant.weight_bytes(model))
 
 
 def load_growth(source):
-    """The peak growth of a fresh process and the model's size. A tiny load first takes imports out of the count."""
+    """The peak growth of a fresh process and the model's size.
+
+    A tiny load first takes libraries out of the count. With no cached kernels, that includes the pages of LLVM's code.
+    """
     command = [sys.executable, "-c", _GROWTH, str(tiny.llama()[1]), str(source)]
-    return map(int, subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.split())
+    with tempfile.TemporaryDirectory() as cache:
+        return map(int, subprocess.check_output(command, env=os.environ | {"XDG_CACHE_HOME": cache, **_HUB}).split())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -89,7 +89,7 @@ def test_another_tokens_overflow_is_an_error_too():
         content["model.norm.weight"].fill(100)
         content["lm_head.weight"][:2] = np.array([[6e4], [-6e4]])
 
-    broken = jquant.load(tiny.edited(tiny.llama(tie_word_embeddings=False)[1], tensors=enlarge), dtype="float16")
+    broken = jquant.load(tiny.edited(tiny.llama()[1], tensors=enlarge), dtype="float16")
     logits = np.asarray(broken([[4]]).logits)[0, 0]
     assert np.isinf(logits[:2]).all() and np.isfinite(logits[2:]).all()
     with pytest.raises(LogitsError, match="continuation 0"):

@@ -111,10 +111,13 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(folder, pipeline, monkeypatch)
 
 @pytest.mark.hub
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a terminal and signals")
-def test_a_real_chat_on_a_terminal():
+def test_a_real_chat_on_a_terminal(request):
     keyboard, terminal = os.openpty()
     command = [sys.executable, "-m", "jquant", "chat", "HuggingFaceTB/SmolLM2-135M-Instruct", "--quantize", "int8"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A shell's background job ignores SIGINT, and a child would inherit that.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     with subprocess.Popen(command, stdin=terminal, **pipes) as process:
         try:
             os.write(keyboard, b"Write a very long story about a lighthouse.\n")
