@@ -6,18 +6,17 @@ import subprocess
 import sys
 import tempfile
 
-import huggingface_hub
 import jax
 import numpy as np
 import pytest
 from flax import nnx
+from huggingface_hub.constants import HF_HOME
 
 import jquant
 from tests import tiny
 
 WIDE = tiny.LLAMA | {"hidden_size": 256, "intermediate_size": 704, "vocab_size": 1500, "tie_word_embeddings": True}
 
-_HUB = {"HF_HOME": huggingface_hub.constants.HF_HOME}
 _GROWTH = """
 import re, sys
 import jquant
@@ -40,7 +39,8 @@ def load_growth(source):
     """
     command = [sys.executable, "-c", _GROWTH, str(tiny.llama()[1]), str(source)]
     with tempfile.TemporaryDirectory() as cache:
-        return map(int, subprocess.check_output(command, env=os.environ | {"XDG_CACHE_HOME": cache, **_HUB}).split())
+        environment = os.environ | {"XDG_CACHE_HOME": cache, "HF_HOME": HF_HOME, "XLA_FLAGS": ""}
+        return map(int, subprocess.check_output(command, env=environment).split())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
