@@ -28,7 +28,6 @@ from jquant.quantization.calibration.smoothing import scalable_outputs, smooth
 from jquant.quantization.calibration.steps import Step, steps
 from jquant.quantization.install import install, prepared
 from jquant.quantization.recipes import Recipe, Static
-from jquant.quantization.rescaling import rescalable
 from jquant.quantization.rounding import quantize_array
 from jquant.quantization.rules import AWQ, Equalization, Scheme
 
@@ -72,8 +71,7 @@ class _Walk:
         self.guides = {}
         if isinstance(scheme.smoothing, Equalization):
             self.guides = guides(model, scheme, recipes, lambda path: self.layers[path].export())
-        links, free = scalable_outputs(spec, self.method) if spec and self.method else {}, rescalable(self.layers)
-        self.scalable = {path: readers for path, readers in links.items() if free >= {path, *readers}}
+        self.scalable = scalable_outputs(spec, self.layers, self.method) if spec and self.method else {}
         if self.method and not self.scalable:
             raise SchemeError(
                 "Smoothing needs pre-norm blocks with float weights of their own, in a model from `jquant.load`; use a "

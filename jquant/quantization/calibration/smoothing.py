@@ -1,6 +1,6 @@
 """SmoothQuant and AWQ: both move a factor for each feature from one layer's output into the matrices that read it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jquant.nn.layer import Layer
 from jquant.nn.wiring import hidden_readers, norm_readers, smoothing_factors
 from jquant.quantization.calibration.moments import Moments, product
 from jquant.quantization.recipes import Recipe
-from jquant.quantization.rescaling import Rescaling, shrinking
+from jquant.quantization.rescaling import Rescaling, rescalable, shrinking
 from jquant.quantization.rounding import quantize_array
 from jquant.quantization.rules import AWQ, SmoothQuant
 
@@ -22,9 +22,13 @@ _AWQ_ROWS = 256
 _dequantize = jax.jit(jquant_kernels.dequantize)
 
 
-def scalable_outputs(spec: specs.ModelSpec, method: SmoothQuant | AWQ) -> dict[str, tuple[str, ...]]:
+def scalable_outputs(
+    spec: specs.ModelSpec, own: Mapping[str, Layer], method: SmoothQuant | AWQ
+) -> dict[str, tuple[str, ...]]:
     """Each layer whose output can be rescaled without changing the model, with the matrices that read it."""
-    return norm_readers(spec) | (hidden_readers(spec) if isinstance(method, AWQ) else {})
+    links = norm_readers(spec) | (hidden_readers(spec) if isinstance(method, AWQ) else {})
+    free = rescalable(own)
+    return {path: readers for path, readers in links.items() if free >= {path, *readers}}
 
 
 def smooth(

@@ -93,12 +93,12 @@ class Matmul(Handler):
         residual = frame.operand("residual", np.float32, count, outputs)[0] if self.has_residual else None
 
         block_bytes = (FloatProducts if self.inputs == "float" else IntegerProducts).bytes_per_block
-        cut = (
-            count,
-            self.height,
-            maximum(_CHUNK_BYTES // (weights.blocks * (self.height * block_bytes)), 2 * BULK_BANDS),
-        )
-        bands = ExpertBands(frame, *cut, weights.experts) if self.is_stack else Bands(*cut)
+        longest_chunk = maximum(_CHUNK_BYTES // (weights.blocks * (self.height * block_bytes)), 2 * BULK_BANDS)
+        bands: Bands
+        if self.is_stack:
+            bands = ExpertBands(frame, count, self.height, longest_chunk, weights.experts)
+        else:
+            bands = Bands(count, self.height, longest_chunk)
         with when(bands.count.equals(0)):
             finish()
         rows = Rows(x, weights.blocks, bands, self.nonlinearity)

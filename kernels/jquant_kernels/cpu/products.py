@@ -146,14 +146,11 @@ class IntegerProducts:
 
     def _round_rows(self, frame: Frame, row_scale: Pointer | None) -> None:
         rows = self.rows
-        bands, bands_per_task = (
-            rows.bands.count,
-            ceil_div(constant(_BLOCKS_ROUNDED_PER_TASK), rows.blocks * rows.height),
-        )
+        bands_per_task = ceil_div(constant(_BLOCKS_ROUNDED_PER_TASK), rows.blocks * rows.height)
 
-        @frame.parallel(ceil_div(bands, bands_per_task))
+        @frame.parallel(ceil_div(rows.bands.count, bands_per_task))
         def round_bands(task: Value) -> None:
-            for band in loop(task * bands_per_task, minimum((task + 1) * bands_per_task, bands)):
+            for band in loop(task * bands_per_task, minimum((task + 1) * bands_per_task, rows.bands.count)):
                 for row in loop(0, rows.height):
                     number = rows.bands.row(band, row)
                     targets = self._band_start(band) + row
