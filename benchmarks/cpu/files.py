@@ -23,7 +23,9 @@ def checkpoint(model: str) -> Path:
 
     if Path(model).is_dir():
         return Path(model).resolve()
-    return Path(huggingface_hub.snapshot_download(model, allow_patterns=_WANTED, ignore_patterns=["*/*/*", "onnx/*"]))
+    commit = Path(huggingface_hub.hf_hub_download(model, "config.json")).parent.name
+    patterns: dict[str, Any] = {"allow_patterns": _WANTED, "ignore_patterns": ["*/*/*", "onnx/*"]}
+    return Path(huggingface_hub.snapshot_download(model, revision=commit, **patterns))
 
 
 def original(model: str, setting: Setting) -> Path:

@@ -60,11 +60,17 @@ class Files:
         if not isinstance(source, str) or source.startswith((".", "~")) or path.is_absolute():
             raise ModelNotFoundError(f"There is no folder {source}.")
         files = cls(source=source, revision=revision, subfolder=subfolder, token=token)
+        config = files._in_repository("config.json")
         with files._asking_hub("config.json"):
+            # A mirror may call a commit the newest before it has its files, so a file says which to take.
+            with contextlib.suppress(hub_errors.EntryNotFoundError):
+                found = huggingface_hub.hf_hub_download(
+                    source, config, revision=revision, token=token, tqdm_class=_NoProgress
+                )
+                revision = Path(found).parents[config.count("/")].name
             # This also keeps the list of files in the cache, which tells absent files from unreachable ones.
-            config = glob.escape(files._in_repository("config.json"))
             snapshot = huggingface_hub.snapshot_download(
-                source, revision=revision, token=token, allow_patterns=config, tqdm_class=_NoProgress
+                source, revision=revision, token=token, allow_patterns=glob.escape(config), tqdm_class=_NoProgress
             )
         files = dataclasses.replace(files, revision=Path(snapshot).name)
         with contextlib.suppress(hub_errors.CachedRepoTreeNotFoundError):

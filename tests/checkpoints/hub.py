@@ -19,12 +19,14 @@ class Hub(http.server.ThreadingHTTPServer):
     branches: the folder that each serves.
     token: what a request must bear, if anything.
     dropped: the names of files for which the connection breaks.
+    announced: a commit to call the newest, though its files are not there.
     """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.branches, self.token, self.dropped, self.fetched = {}, None, set(), []
+        self.announced = None
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -42,7 +44,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             listing = [{"type": "file", "path": path, "size": len(files[path]), "oid": "0" * 40} for path in files]
             return self._reply(200, json.dumps(listing).encode())
         if kind != "resolve":
-            return self._reply(200, json.dumps({"id": NAME, "sha": commit_of(branch)}).encode())
+            return self._reply(200, json.dumps({"id": NAME, "sha": hub.announced or commit_of(branch)}).encode())
         if name in hub.dropped:
             return None
         if name not in files:

@@ -87,6 +87,11 @@ def test_a_revision_and_a_subfolder_of_a_saved_model(hub, tmp_path):
             load(source, revision=revision)
 
 
+def test_a_mirror_that_lags_behind_its_newest_commit(hub):
+    hub.announced = commit_of("newer")
+    assert load().origin.revision == commit_of("main")
+
+
 def test_a_token_opens_a_private_model_and_is_kept_nowhere(hub, tmp_path):
     hub.token = TOKEN
     for wrong in (None, f"{TOKEN}2", f"{TOKEN}\n2"):
