@@ -81,7 +81,8 @@ def write_folder(
         for name, document in documents.items():
             (staging / name).write_text(json.dumps(document, indent=2) + "\n")
         quantized: dict[str, LayerEntry] = {}
-        shards = _write_shards(staging, _tensors(layers, quantized), shard_bytes)
+        tensors = (tensor for layer in layers for tensor in _tensors(layer, quantized))
+        shards = _write_shards(staging, tensors, shard_bytes)
         manifest = Manifest(
             format_version=FORMAT_VERSION,
             family=origin.family,
@@ -95,46 +96,45 @@ def write_folder(
     return [folder / name for name in manifest.all_files]
 
 
-def _tensors(layers: Iterable[ReadyLayer], quantized: dict[str, LayerEntry]) -> Iterator[tuple[str, np.ndarray]]:
-    """The layers' tensors. The entry of each quantized layer is added to `quantized` on the way."""
-    for layer in layers:
-        weight, bias = layer.linear.weight, layer.linear.bias
-        if isinstance(weight, np.ndarray):
-            yield f"{layer.path}.weight", weight
-        else:
-            parts = parts_of(weight)
-            quantized[layer.path] = LayerEntry(activations=layer.activations, parts=list(map(part_entry, parts)))
-            for index, part in enumerate(parts):
-                yield from part_tensors(layer.path, index, part).items()
-        if bias is not None:
-            yield f"{layer.path}.bias", bias
+def _tensors(layer: ReadyLayer, quantized: dict[str, LayerEntry]) -> Iterator[tuple[str, np.ndarray]]:
+    """The layer's tensors. If it is quantized, its entry is added to `quantized`."""
+    weight, bias = layer.linear.weight, layer.linear.bias
+    if isinstance(weight, np.ndarray):
+        yield f"{layer.path}.weight", weight
+    else:
+        parts = parts_of(weight)
+        # Pydantic's first use copies this frame's locals, so a frame for all layers would keep the first and largest.
+        quantized[layer.path] = LayerEntry(activations=layer.activations, parts=list(map(part_entry, parts)))
+        for index, part in enumerate(parts):
+            yield from part_tensors(layer.path, index, part).items()
+    if bias is not None:
+        yield f"{layer.path}.bias", bias
 
 
 def _write_shards(staging: Path, tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int) -> dict[str, str]:
-    """Each shard is written while the next is made."""
+    """Each shard is written while the first half of the next is made."""
     digests: dict[str, Future[str]] = {}
-    with ThreadPoolExecutor(1) as pool:
-        for number, shard in enumerate(_grouped(tensors, shard_bytes), 1):
-            for earlier in digests.values():
-                earlier.result()
-            name = f"jquant-{number:05}.safetensors"
-            digests[name] = pool.submit(_write_shard, staging / name, shard)
-            del shard
-    return {name: digest.result() for name, digest in digests.items()}
-
-
-def _grouped(tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int) -> Iterator[dict[str, np.ndarray]]:
-    """A shard waits in memory, so the first are small and later ones grow with what has been written."""
     shard: dict[str, np.ndarray] = {}
     size = written = 0
-    for name, array in tensors:
-        if shard and size + array.nbytes > min(shard_bytes, max(_FIRST_SHARD_BYTES, written // 16)):
-            yield shard
-            shard, size, written = {}, 0, written + size
-        # The library writes an array's memory as it lies.
-        shard[name] = np.ascontiguousarray(array)
-        size += array.nbytes
-    yield shard
+    with ThreadPoolExecutor(1) as pool:
+
+        def write() -> None:
+            name = f"jquant-{len(digests) + 1:05}.safetensors"
+            digests[name] = pool.submit(_write_shard, staging / name, shard)
+
+        for name, array in tensors:
+            # A shard waits in memory, so the first are small and later ones grow with what has been written.
+            most = min(shard_bytes, max(_FIRST_SHARD_BYTES, written // 16))
+            if size + array.nbytes > most // 2 and digests:
+                next(reversed(digests.values())).result()
+            if shard and size + array.nbytes > most:
+                write()
+                shard, size, written = {}, 0, written + size
+            # The library writes an array's memory as it lies.
+            shard[name] = np.ascontiguousarray(array)
+            size += array.nbytes
+        write()
+    return {name: digest.result() for name, digest in digests.items()}
 
 
 def _write_shard(path: Path, tensors: dict[str, np.ndarray]) -> str:
