@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from jquant.checkpoints.open_files import FileMatrix, aligned_empty
 from jquant.errors import CheckpointError, UnsupportedModelError
 from jquant.nn.rounding import StaticRounding
 from jquant.nn.weights import Composite, HostWeight, Part, from_parts, map_rows, parts_of
@@ -44,21 +45,41 @@ class Linear:
         return Linear(self.name, from_parts(_take(self.weight, rows)), None if self.bias is None else self.bias[rows])
 
 
-def concatenate(linears: Sequence[Linear]) -> Linear:
+@dataclasses.dataclass(frozen=True, eq=False)
+class UnreadLinear:
+    """A `Linear` whose float matrix is still in its file."""
+
+    name: str
+    weight: FileMatrix
+    bias: np.ndarray | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.weight.shape
+
+
+def in_memory(linear: Linear | UnreadLinear) -> Linear:
+    return linear if isinstance(linear, Linear) else Linear(linear.name, linear.weight[:], linear.bias)
+
+
+def concatenate(linears: Sequence[Linear | UnreadLinear]) -> Linear:
     """The rows of all, in order. Neighbours that one matmul cannot serve exactly stay separate parts."""
     first, name = linears[0], " + ".join(linear.name for linear in linears)
     if len(linears) == 1:
-        return first
+        return in_memory(first)
     for other in linears:
         if other.shape[1:] != first.shape[1:] or (other.bias is None) != (first.bias is None):
             raise CheckpointError(f"{other.name} {other.shape} and {first.name} {first.shape} differ in shape or bias.")
+    bias = None if first.bias is None else _join(*(linear.bias for linear in linears))
+    unread = [linear.weight for linear in linears if isinstance(linear, UnreadLinear)]
+    if len(unread) == len(linears) and len({matrix.dtype for matrix in unread}) == 1:
+        return Linear(name, _read_joined(unread), bias)
     runs: list[list[Part]] = []
-    for part in itertools.chain.from_iterable(parts_of(linear.weight) for linear in linears):
+    for part in itertools.chain.from_iterable(parts_of(in_memory(linear).weight) for linear in linears):
         if runs and _can_join(runs[-1], part):
             runs[-1].append(part)
         else:
             runs.append([part])
-    bias = None if first.bias is None else _join(*(linear.bias for linear in linears))
     return Linear(name, from_parts([map_rows(_join, *_with_like_outputs(run)) for run in runs]), bias)
 
 
@@ -76,6 +97,14 @@ def split_experts(linear: Linear, count: int) -> Linear:
         for section in sections
     ]
     return dataclasses.replace(linear, weight=from_parts(stacks))
+
+
+def _read_joined(matrices: Sequence[FileMatrix]) -> np.ndarray:
+    *cuts, height = itertools.accumulate(matrix.shape[0] for matrix in matrices)
+    joined = aligned_empty((height, matrices[0].shape[1]), matrices[0].dtype)
+    for matrix, rows in zip(matrices, np.split(joined, cuts), strict=True):
+        matrix.fill(rows)
+    return joined
 
 
 def _take(weight: HostWeight, rows: np.ndarray) -> list[Part]:

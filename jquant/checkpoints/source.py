@@ -9,11 +9,12 @@ from typing import Self
 import jax.numpy as jnp
 import numpy as np
 
-from jquant.checkpoints.linear import Linear
+from jquant.checkpoints.linear import Linear, UnreadLinear, in_memory
 from jquant.checkpoints.tensors import LazyWeight, Tensors
 from jquant.errors import CheckpointError
 from jquant.nn.weights import HostWeight
 
+_COMPARED_ROWS = 256
 _OLD_SPELLINGS = {
     "gamma": "weight",
     "beta": "bias",
@@ -64,20 +65,32 @@ class Source:
 
     def linear(self, name: str) -> Linear:
         """The layer of this name, or the bare tensor. `layer.weight` is the layer without its bias."""
-        if name in self._saved_names:
-            return Linear(self._saved_names[name], self._weight(name))
-        weight = self._weight(f"{name}.weight")
-        bias = self.tensor(f"{name}.bias") if f"{name}.bias" in self._saved_names else None
+        return in_memory(self.lazy_linear(name))
+
+    def lazy_linear(self, name: str) -> Linear | UnreadLinear:
+        """Like `linear`, but a float matrix stays in its file if it can be read in parts."""
+        is_bare = name in self._saved_names
+        weight = name if is_bare else f"{name}.weight"
+        saved = self._saved_name(weight)
+        bias = self.tensor(f"{name}.bias") if not is_bare and f"{name}.bias" in self._saved_names else None
         if bias is not None and bias.ndim != 1:
             raise CheckpointError(f"{self._saved_names[f'{name}.bias']} has shape {bias.shape}; a bias has one axis.")
-        return Linear(self._saved_names[f"{name}.weight"], weight, bias)
+        if isinstance(tensor := self._tensors[saved], LazyWeight) or tensor.matrix is None:
+            return Linear(saved, self._weight(weight), bias)
+        self._used.add(weight)
+        return UnreadLinear(saved, tensor.matrix, bias)
 
     def same_weights(self, first: str, second: str) -> bool:
         """Whether two layers hold equal float weights. It does not count as using them."""
         left, right = (self._tensors[self._saved_name(f"{name}.weight")] for name in (first, second))
         if isinstance(left, LazyWeight) or isinstance(right, LazyWeight):
             return False
-        return left.shape == right.shape and np.array_equal(left.read(), right.read())
+        if left.shape != right.shape:
+            return False
+        if left.matrix is None or right.matrix is None:
+            return np.array_equal(left.read(), right.read())
+        runs = (slice(row, row + _COMPARED_ROWS) for row in range(0, left.shape[0], _COMPARED_ROWS))
+        return all(np.array_equal(left.matrix[run], right.matrix[run]) for run in runs)
 
     def check_claims(self, claimed: Iterable[str], ignored: Iterable[str]) -> None:
         """Fails before anything is read if a claimed layer is absent, or a tensor belongs to none."""

@@ -4,9 +4,7 @@ import dataclasses
 import functools
 import json
 import math
-import os
 import sys
-import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,7 +14,7 @@ import numpy as np
 import safetensors
 
 from jquant.checkpoints import limits
-from jquant.checkpoints.files import reading
+from jquant.checkpoints.open_files import FileMatrix, OpenFile
 from jquant.errors import CheckpointError
 from jquant.nn.weights import HostWeight
 
@@ -34,8 +32,11 @@ _SAFETENSORS_DTYPES = {
 
 @dataclasses.dataclass(frozen=True)
 class LazyTensor:
+    """`matrix` is the same tensor, if it can be read in parts."""
+
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
+    matrix: FileMatrix | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,36 +47,6 @@ class LazyWeight:
 
 
 Tensors: TypeAlias = Mapping[str, LazyTensor | LazyWeight]
-
-
-class OpenFile:
-    """Stays open while tensors refer to it, so they stay whole if the file is replaced.
-
-    It is read and not mapped: mapped pages would stay resident, and add up to a float copy of the model.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with reading(path):
-            self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self.size = os.fstat(self._descriptor).st_size
-
-    def read(self, start: int, size: int) -> np.ndarray:
-        """`size` bytes from `start`."""
-        if min(start, size) < 0 or start + size > self.size:
-            raise self._truncated()
-        content, done = np.empty(size, np.uint8), 0
-        while done < size:
-            with reading(self.path):
-                count = os.preadv(self._descriptor, [content[done : done + (1 << 30)].data], start + done)
-            if not count:
-                raise self._truncated()
-            done += count
-        return content
-
-    def _truncated(self) -> CheckpointError:
-        return CheckpointError(f"{self.path} is truncated or damaged; download it again.")
 
 
 def open_safetensors(path: Path, digest: str | None = None) -> dict[str, LazyTensor]:
@@ -104,9 +75,14 @@ def open_safetensors(path: Path, digest: str | None = None) -> dict[str, LazyTen
             file.read(8 + length + start, end - start).view(_SAFETENSORS_DTYPES[entry["dtype"]]).reshape(entry["shape"])
         )
 
+    def lazy(name: str, entry: dict[str, Any]) -> LazyTensor:
+        shape, start = tuple(entry["shape"]), 8 + length + entry["data_offsets"][0]
+        matrix = file.matrix(start, shape, _SAFETENSORS_DTYPES.get(entry["dtype"], ""))
+        return LazyTensor(shape, functools.partial(read, name), matrix)
+
     if not all(isinstance(entry, dict) and isinstance(entry.get("dtype"), str) for entry in header.values()):
         raise CheckpointError(f"The header of {path} is damaged; download it again.")
-    return {name: LazyTensor(tuple(entry["shape"]), functools.partial(read, name)) for name, entry in header.items()}
+    return {name: lazy(name, entry) for name, entry in header.items()}
 
 
 def check_shape(name: str, shape: tuple[int, ...]) -> None:

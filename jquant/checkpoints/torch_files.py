@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from jquant.checkpoints import limits
-from jquant.checkpoints.tensors import LazyTensor, OpenFile, check_shape
+from jquant.checkpoints.open_files import OpenFile
+from jquant.checkpoints.tensors import LazyTensor, check_shape
 from jquant.checkpoints.unpickle import ForeignCodeError, Storage, View, unpickle
 from jquant.errors import CheckpointError
 
@@ -27,10 +28,7 @@ def open_torch_file(path: Path) -> dict[str, LazyTensor]:
         state, starts = _open_archive(file) if file.read(0, 4).tobytes() == _ZIP_MAGIC else _open_stream(file)
         if not isinstance(state, dict) or not all(isinstance(view, View) for view in state.values()):
             raise ValueError("it holds something other than a dict of tensors")
-        return {
-            name: LazyTensor(view.shape, functools.partial(_read, file, starts[view.storage.key], name, view))
-            for name, view in state.items()
-        }
+        return {name: _lazy(file, starts[view.storage.key], name, view) for name, view in state.items()}
     except ForeignCodeError as error:
         raise CheckpointError(
             f"{path} is a pickle that uses {error}, which is no part of a tensor, and jquant runs no code from a "
@@ -80,6 +78,15 @@ def _open_stream(file: OpenFile) -> tuple[Any, dict[str, int]]:
     if position != file.size:
         raise ValueError(f"it has {file.size:,} bytes in place of {position:,}")
     return state, starts
+
+
+def _lazy(file: OpenFile, start: int, name: str, view: View) -> LazyTensor:
+    item = view.dtype.itemsize
+    is_plain = (
+        view.strides == (*view.shape[1:], 1) and (view.offset + math.prod(view.shape)) * item <= view.storage.size
+    )
+    matrix = file.matrix(start + view.offset * item, view.shape, view.dtype.name) if is_plain else None
+    return LazyTensor(view.shape, functools.partial(_read, file, start, name, view), matrix)
 
 
 def _read(file: OpenFile, start: int, name: str, view: View) -> np.ndarray:

@@ -4,28 +4,31 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from jquant.checkpoints.linear import Linear, concatenate, split_experts
+from jquant.checkpoints.linear import Linear, UnreadLinear, concatenate, in_memory, split_experts
 from jquant.checkpoints.saved.writer import ReadyLayer
+from jquant.checkpoints.source import Source
 from jquant.converters.rules import Fused, Rule, evaluate, source_names
 from jquant.errors import CheckpointError, SchemeError, UnsupportedModelError
 from jquant.loading.opening import Opened
 from jquant.models import Transformer
-from jquant.nn.dense import ExpertDense, Matrix
+from jquant.nn.dense import Embed, ExpertDense, Matrix
 from jquant.nn.layer import Layer, layers
-from jquant.nn.weights import HostWeight, from_parts, parts_of
+from jquant.nn.weights import Composite, HostWeight, from_parts, parts_of
 from jquant.nn.wiring import direct_producers
 from jquant.quantization import Recipe, Scheme, prepared, quantize_array
 from jquant.quantization.calibration import Guide, guides
-from jquant_kernels import BackendName
+from jquant.quantization.rounding import Rows
+from jquant_kernels import BackendName, QArray
 
 # Changes some rows of a layer before they are quantized.
 Adjustment: TypeAlias = Callable[[Linear], Linear]
+_AnyLinear = TypeVar("_AnyLinear", bound=Linear | UnreadLinear)
 _UNGUIDED = Guide()
 
 
@@ -68,7 +71,12 @@ def converted_layers(
     def read(path: str, recipe: Recipe | None = None, guide: Guide = _UNGUIDED) -> Linear:
         return _convert_layer(targets[path], rules[path], opened, adjustments.get(path), recipe, guide)
 
-    def unquantized(path: str) -> tuple[HostWeight, np.ndarray | None]:
+    def unquantized(path: str) -> tuple[HostWeight | Rows, np.ndarray | None]:
+        layer, rule = targets[path], rules[path]
+        # The probe needs only a few rows of a table.
+        if isinstance(layer, Embed) and isinstance(rule, str) and path not in adjustments:
+            linear = _checked(opened.source.lazy_linear(rule), layer.weight_shape, layer)
+            return linear.weight, linear.bias
         linear = read(path)
         return linear.weight, linear.bias
 
@@ -127,11 +135,11 @@ def _convert_layer(
     sections = layer.sections if isinstance(layer, Matrix) and isinstance(rule, Fused) else ()
     per_part = isinstance(rule, Fused) and len(sections) == len(rule.parts)
     by_part = recipe is not None and recipe.is_by_row
-    parts: list[Linear] = []
-    for index, part in enumerate(evaluate(rule, opened.source.for_inputs(shape[-1]))):
+    parts: list[Linear | UnreadLinear] = []
+    for index, part in enumerate(_lazy_parts(rule, opened.source.for_inputs(shape[-1]))):
         rows = sections[index : index + 1] if per_part else part.shape[:1] if isinstance(rule, Fused) else shape[:1]
         part = _checked(part, (*rows, *shape[1:]), layer)
-        part = part if adjust is None else adjust(part)
+        part = part if adjust is None else adjust(in_memory(part))
         own = guide.rescaling.part(sum(earlier.shape[0] for earlier in parts), part.shape[0])
         parts.append(_rounded(part, recipe, dataclasses.replace(guide, rescaling=own)) if by_part else part)
     linear = _checked(concatenate(parts), shape, layer)
@@ -140,10 +148,20 @@ def _convert_layer(
     return linear if by_part else _rounded(linear, recipe, guide)
 
 
-def _checked(linear: Linear, shape: tuple[int, ...], layer: Layer) -> Linear:
+def _lazy_parts(rule: Rule, source: Source) -> Iterator[Linear | UnreadLinear]:
+    """Those of `evaluate`, but a matrix that the rule takes as it is stays in its file."""
+    if isinstance(rule, Fused):
+        for part in rule.parts:
+            yield from _lazy_parts(part, source)
+    else:
+        yield from [source.lazy_linear(rule)] if isinstance(rule, str) else evaluate(rule, source)
+
+
+def _checked(linear: _AnyLinear, shape: tuple[int, ...], layer: Layer) -> _AnyLinear:
     if linear.shape != shape:
         raise CheckpointError(f"{linear.name} has shape {linear.shape}, output first, but the config implies {shape}.")
-    if len(parts_of(linear.weight)) > 1 and layer.weight_name != "kernel" and not isinstance(layer, ExpertDense):
+    is_in_parts = isinstance(linear.weight, Composite) and len(linear.weight.parts) > 1
+    if is_in_parts and layer.weight_name != "kernel" and not isinstance(layer, ExpertDense):
         raise CheckpointError(f"{linear.name} is stored in several parts, which only a dense layer can be.")
     bias = linear.name.replace(".weight", ".bias")
     if linear.bias is None:
@@ -151,7 +169,7 @@ def _checked(linear: Linear, shape: tuple[int, ...], layer: Layer) -> Linear:
             raise CheckpointError(f"The checkpoint is missing {bias}.")
     elif layer.bias is None:
         # Old quantizers give every layer a bias.
-        if not isinstance(linear.weight, np.ndarray) and not linear.bias.any():
+        if isinstance(linear.weight, QArray | Composite) and not linear.bias.any():
             return dataclasses.replace(linear, bias=None)
         raise CheckpointError(f"The checkpoint has an unused tensor, which its config does not account for: {bias}.")
     elif linear.bias.shape != shape[:1]:
@@ -159,17 +177,17 @@ def _checked(linear: Linear, shape: tuple[int, ...], layer: Layer) -> Linear:
     return linear
 
 
-def _rounded(linear: Linear, recipe: Recipe | None, guide: Guide) -> Linear:
+def _rounded(linear: Linear | UnreadLinear, recipe: Recipe | None, guide: Guide) -> Linear:
     """Rescaled, and quantized if there is a recipe."""
     rescaling = guide.rescaling
     weight: HostWeight
     if recipe is not None:
-        weight = quantize_array(
-            linear.floats, recipe, name=linear.name, importance=guide.importance, rescaling=rescaling
-        )
+        matrix = linear.floats if isinstance(linear, Linear) else linear.weight
+        weight = quantize_array(matrix, recipe, name=linear.name, importance=guide.importance, rescaling=rescaling)
     else:
+        linear = in_memory(linear)
         weight = linear.weight if rescaling.rows is None else rescaling.weight(linear.floats)
-    return dataclasses.replace(linear, weight=weight, bias=rescaling.bias(linear.bias))
+    return Linear(linear.name, weight, rescaling.bias(linear.bias))
 
 
 def _reading_rounded(linear: Linear, producer: Linear) -> Linear:

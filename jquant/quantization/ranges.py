@@ -1,4 +1,4 @@
-"""Chooses scales and zeros. Each column of `groups` `[group_size, count]` is one group."""
+"""Chooses scales and zeros. In a search, each column of `groups` `[group_size, count]` is one group."""
 
 from collections.abc import Callable
 

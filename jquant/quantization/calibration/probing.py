@@ -14,11 +14,13 @@ from jquant import programs, specs
 from jquant.models import Transformer
 from jquant.nn.dense import Dense, Embed
 from jquant.nn.layer import Layer, layers
-from jquant.nn.weights import Composite, HostWeight, Part, parts_of
+from jquant.nn.weights import Composite, HostWeight, Part
 from jquant.quantization.calibration.batches import flows
 from jquant.quantization.calibration.steps import Flow, Run, observe, steps
+from jquant.quantization.rounding import Rows, release_freed_memory
+from jquant_kernels import QArray
 
-Read = Callable[[str], tuple[HostWeight, np.ndarray | None]]
+Read = Callable[[str], tuple[HostWeight | Rows, np.ndarray | None]]
 
 
 def probe(model: Transformer, read: Read, tokens: int) -> dict[str, np.ndarray]:
@@ -27,7 +29,7 @@ def probe(model: Transformer, read: Read, tokens: int) -> dict[str, np.ndarray]:
     There is nothing for a speech model, or for one whose modules have been replaced, since its spec no longer says what
     it computes.
 
-    The weights of `model` are not used. `read` gives a layer's weight and bias, and one stage's are held at a time. The
+    The weights of `model` are not used. `read` gives a layer's weight and bias, and two stages' are held at a time. The
     arithmetic is always the same, so the weights do not depend on the backend or the dtype that they are for.
     """
     spec = model.spec
@@ -41,19 +43,22 @@ def probe(model: Transformer, read: Read, tokens: int) -> dict[str, np.ndarray]:
     if not _structure(twin) <= _structure(model):
         return {}
     (flow,) = flows(twin, np.searchsorted(known, ids))
-    own, importance = dict(layers(model)), dict[str, np.ndarray]()
+    own, importance = dict(layers(model)), dict[str, jax.Array]()
     for step in steps(twin):
         empty = [(path, layer) for path, layer in layers(step.module) if layer.backend == "auto"]
         for path, layer in empty:
             name = step.prefix + path
             is_whole = layer.weight_shape == own[name].weight_shape
             _fill(layer, *(read(name) if is_whole else _known_rows(layer, name, read, known)))
-        flow, squares = _mean_squares(step.run, nnx.split(step.module), flow)
-        importance |= {step.prefix + path: square for path, square in jax.device_get(squares).items()}
+        # The last stage ran while this one was read. Without a wait, the weights of all could queue up.
+        flow, squares = _mean_squares(step.run, nnx.split(step.module), jax.block_until_ready(flow))
+        importance |= {step.prefix + path: square for path, square in squares.items()}
         for _, layer in empty if step.prefix else ():
             setattr(layer, layer.weight_name, nnx.Param(None))
+    found = jax.device_get(importance)
+    release_freed_memory()
     # A weight that is not finite spoils what follows it, and is reported by name when it is rounded.
-    return {path: square for path, square in importance.items() if np.isfinite(square).all()}
+    return {path: square for path, square in found.items() if np.isfinite(square).all()}
 
 
 def _made_up_tokens(spec: specs.ModelSpec, stacks: list[specs.StackSpec], most: int, start: object) -> np.ndarray:
@@ -102,20 +107,25 @@ def _known_rows(layer: Layer, path: str, read: Read, known: np.ndarray) -> tuple
         # Nothing looks at the logits.
         zeros = np.zeros(layer.weight_shape, np.float32)
         return zeros, None if layer.bias is None else zeros[:, 0]
-    table = parts_of(read(path)[0])[0].weight
+    weight, _ = read(path)
+    table = weight.parts[0].weight if isinstance(weight, Composite) else weight
     # The decoder's start token may lie beyond an encoder's own table.
     rows = np.minimum(known, table.shape[0] - 1)
-    is_quantized = isinstance(table, jquant_kernels.QArray)
-    return np.asarray(
-        jquant_kernels.lookup(table, jnp.asarray(rows), jnp.float32) if is_quantized else table[rows]
-    ), None
+    if isinstance(table, QArray):
+        return np.asarray(jquant_kernels.lookup(table, jnp.asarray(rows), jnp.float32)), None
+    return np.asarray(table[rows]), None
 
 
-def _fill(layer: Layer, weight: HostWeight, bias: np.ndarray | None) -> None:
-    if isinstance(layer, Dense) and isinstance(weight, np.ndarray):
-        # As a part, the matrix is read as it lies, with no transposed copy.
-        weight = Composite((Part(weight),))
-    layer.assign(weight, bias)
+def _fill(layer: Layer, weight: HostWeight | Rows, bias: np.ndarray | None) -> None:
+    if isinstance(weight, QArray | Composite):
+        layer.assign(weight, bias)
+    elif isinstance(layer, Dense):
+        # As a part, the matrix is read as it lies, with no transposed copy. For one use, it is not worth moving either.
+        layer.backend = jquant_kernels.resolve_backend("auto")
+        stored = Composite((Part(weight[:]),)), None if bias is None else bias.astype(np.float32)
+        layer.hold(*jax.device_put(stored, may_alias=True))
+    else:
+        layer.assign(weight[:], bias)
 
 
 @functools.partial(programs.jit, static_argnums=0)
