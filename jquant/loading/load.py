@@ -1,3 +1,4 @@
+import math
 import os
 from typing import Any
 
@@ -17,6 +18,7 @@ from jquant.nn.dense import Matrix
 from jquant.nn.inspection import verify_kernels
 from jquant.nn.layer import layers
 from jquant.quantization import Scheme, SchemeLike, read_calibration, resolve_scheme
+from jquant.quantization.rounding import release_freed_memory
 from jquant.sharding import MeshLike, place_modules, resolve_mesh
 
 _CALIBRATION_LENGTH = 512
@@ -79,6 +81,8 @@ def load(
         layer = targets[ready.path]
         if isinstance(layer, Matrix) and not isinstance(ready.linear.weight, np.ndarray):
             layer.activations = ready.activations
+        if streamed is not None:
+            release_freed_memory(math.prod(layer.weight_shape))
         layer.assign(ready.linear.weight, ready.linear.bias, backend=name)
         # Or this layer's host copy would outlive the reading of the next.
         del ready

@@ -113,14 +113,17 @@ def quantize_array(
     parts = (codes.reshape(*leading, -1)[..., :width], *jax.tree.map(lambda a: a.reshape(*leading, -1), (scale, zero)))
     codes, scale, zero = jax.tree.map(np.matrix_transpose, parts) if along_output else parts
     table = None if recipe.table is None else np.asarray(recipe.table, np.float32)
-    if isinstance(matrix, np.ndarray) and matrix.size > _SEARCHED_SLAB:
-        release_freed_memory()
+    if isinstance(matrix, np.ndarray):
+        release_freed_memory(matrix.size)
     return QArray.from_codes(codes, scale, format, zero=zero, table=table)
 
 
-def release_freed_memory() -> None:
-    """glibc keeps the pages of earlier tensors and of the compiler, which adds several tensors to a load's peak."""
-    if platform.libc_ver()[0] == "glibc":
+def release_freed_memory(weights: int) -> None:
+    """glibc keeps the pages of earlier tensors and of the compiler, which adds several tensors to a load's peak.
+
+    Faulting them in again takes time, which a matrix of few `weights` is not worth.
+    """
+    if weights > _SEARCHED_SLAB and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 

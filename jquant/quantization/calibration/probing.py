@@ -17,7 +17,7 @@ from jquant.nn.layer import Layer, layers
 from jquant.nn.weights import Composite, HostWeight, Part
 from jquant.quantization.calibration.batches import flows
 from jquant.quantization.calibration.steps import Flow, Run, observe, steps
-from jquant.quantization.rounding import Rows, release_freed_memory
+from jquant.quantization.rounding import Rows
 from jquant_kernels import QArray
 
 Read = Callable[[str], tuple[HostWeight | Rows, np.ndarray | None]]
@@ -56,7 +56,6 @@ def probe(model: Transformer, read: Read, tokens: int) -> dict[str, np.ndarray]:
         for _, layer in empty if step.prefix else ():
             setattr(layer, layer.weight_name, nnx.Param(None))
     found = jax.device_get(importance)
-    release_freed_memory()
     # A weight that is not finite spoils what follows it, and is reported by name when it is rounded.
     return {path: square for path, square in found.items() if np.isfinite(square).all()}
 
