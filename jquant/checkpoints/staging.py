@@ -60,9 +60,9 @@ def commit(folder: Path, ours: Collection[str]) -> None:
     check_room(folder, {*names, *ours}, ours)
     (staging / _OBSOLETE).write_text(json.dumps(sorted(set(ours) - set(names))))
     for path in (*(staging / "partial").rglob("*"), staging / _OBSOLETE, staging / "partial"):
-        _sync(path)
+        sync(path)
     (staging / "partial").rename(staging / "ready")
-    _sync(staging)
+    sync(staging)
     finish_replacing(folder)
 
 
@@ -88,7 +88,7 @@ def finish_replacing(folder: Path) -> None:
                     (ready / name).replace(folder / name)
             for name in obsolete:
                 (folder / name).unlink(missing_ok=True)
-            _sync(folder)
+            sync(folder)
             shutil.rmtree(ready, ignore_errors=True)
     except (OSError, TypeError, ValueError) as error:
         raise SaveError(f"A save was interrupted, and {ready} cannot be moved into {folder}: {error}") from error
@@ -102,7 +102,7 @@ def _files_in(folder: Path) -> list[str]:
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

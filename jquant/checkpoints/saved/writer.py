@@ -24,7 +24,7 @@ from jquant.checkpoints.saved.manifest import (
     read_manifest,
 )
 from jquant.checkpoints.saved.spec_json import from_json, to_json
-from jquant.checkpoints.staging import check_room, commit, staged
+from jquant.checkpoints.staging import check_room, commit, staged, sync
 from jquant.errors import SaveError
 from jquant.models.origin import Origin
 from jquant.nn.weights import parts_of
@@ -114,6 +114,7 @@ def _tensors(layer: ReadyLayer, quantized: dict[str, LayerEntry]) -> Iterator[tu
 def _write_shards(staging: Path, tensors: Iterable[tuple[str, np.ndarray]], shard_bytes: int) -> dict[str, str]:
     """Each shard is written while the first half of the next is made."""
     digests: dict[str, Future[str]] = {}
+    syncs: list[Future[None]] = []
     shard: dict[str, np.ndarray] = {}
     size = written = 0
     with ThreadPoolExecutor(1) as pool:
@@ -121,6 +122,8 @@ def _write_shards(staging: Path, tensors: Iterable[tuple[str, np.ndarray]], shar
         def write() -> None:
             name = f"jquant-{len(digests) + 1:05}.safetensors"
             digests[name] = pool.submit(_write_shard, staging / name, shard)
+            # The commit would otherwise wait for the disk to take all shards.
+            syncs.append(pool.submit(sync, staging / name))
 
         for name, array in tensors:
             # A shard waits in memory, so the first are small and later ones grow with what has been written.
@@ -134,7 +137,10 @@ def _write_shards(staging: Path, tensors: Iterable[tuple[str, np.ndarray]], shar
             shard[name] = np.ascontiguousarray(array)
             size += array.nbytes
         write()
-    return {name: digest.result() for name, digest in digests.items()}
+    shards = {name: digest.result() for name, digest in digests.items()}
+    for pending in syncs:
+        pending.result()
+    return shards
 
 
 def _write_shard(path: Path, tensors: dict[str, np.ndarray]) -> str:
