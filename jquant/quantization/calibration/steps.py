@@ -1,6 +1,7 @@
 """Cuts a model into steps that run alone. Like steps share their compiled programs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -124,12 +125,14 @@ def steps(model: nnx.Module) -> Iterator[Step]:
     stacks = {name: stack for name in ("encoder", "decoder") if (stack := getattr(model.spec, name))}
     hollow = model.spec.replace(**{name: stack.replace(blocks=()) for name, stack in stacks.items()})
     shell = _grafted(Transformer(hollow, dtype=model.dtype, backend=model.backend), own, "")
+    # Grafting makes a copy, so like stages can start from one block.
+    alone = functools.cache(lambda stage, width: Block(specs.BlockSpec(stages=(stage,)), width, 0))
     for name, stack in stacks.items():
         yield Step(module=shell, run=Front(name))
         for index, block in enumerate(stack.blocks):
             prefix = f"{name}.blocks.{index}."
             for stage in block.stages:
-                module = _grafted(Block(specs.BlockSpec(stages=(stage,)), stack.width, 0), own, prefix)
+                module = _grafted(alone(stage, stack.width), own, prefix)
                 yield Step(module=module, run=Stage(model.dtype, model.backend), prefix=prefix)
         yield Step(module=shell, run=Tail(name))
 
