@@ -93,6 +93,20 @@ def test_conversion_holds_a_layer_and_a_shard_at_a_time(tmp_path):
     assert 500_000 < peak < (folder / "model.safetensors").stat().st_size / 4
 
 
+@pytest.mark.slow
+def test_a_table_is_rounded_from_its_file_as_it_is_in_memory_and_never_held_in_floats(tmp_path):
+    model = tiny.build("LlamaForCausalLM", **tiny.LLAMA | {"vocab_size": 60_001, "tie_word_embeddings": True})
+    folder, table = tiny.save(model), model.model.embed_tokens.weight
+    jquant.convert(model.state_dict(), tmp_path / "memory", config=folder, quantize="int8")
+    tracemalloc.start()
+    jquant.convert(folder, tmp_path / "file", quantize="int8")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 0.75 * table.nbytes
+    shards = [(tmp_path / name / "jquant-00001.safetensors").read_bytes() for name in ("memory", "file")]
+    assert shards[0] == shards[1]
+
+
 @pytest.mark.parametrize("name", ["opt", "gemma2", "gptj", "gpt_neox", "mixtral"])
 def test_smoothing_changes_the_weights_and_not_the_model(name, tmp_path):
     folder = family(name)[1]
