@@ -204,12 +204,14 @@ def _source_has_changed() -> bool:
 def _installation() -> tuple[Any, ...]:
     import llvmlite.binding as llvm
 
+    from jquant_kernels.cpu.codegen.isa import host_instruction_sets
     from jquant_kernels.cpu.codegen.pool import thread_count
 
     source = hashlib.sha256()
     for path in _source_files():
         source.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
     processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), thread_count(), os.cpu_count()
+    usable = str(host_instruction_sets()[0])
     variables = sorted(item for item in os.environ.items() if item[0].startswith(("XLA_", "FLAX_", "JQUANT_")))
     versions = [importlib.metadata.version(name) for name in _LIBRARIES]
-    return source.digest(), versions, sys.version, platform.system(), processor, variables
+    return source.digest(), versions, sys.version, platform.system(), processor, usable, variables

@@ -2,7 +2,7 @@
 
 from jquant_kernels import BackendName
 
-_CHUNKS = (16, 64, 256)
+_CHUNKS = (16, 32, 64, 256)
 _ACCELERATOR_CHUNKS = (64, 256, 1024)
 # With more rows than this, spare slots cost more than compiling for another capacity does.
 _FEW_ROWS = 8

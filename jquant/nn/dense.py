@@ -97,10 +97,14 @@ class Dense(Matrix):
     def __call__(self, x: jax.Array) -> jax.Array:
         return self._multiply(x if self.dtype is None else x.astype(self.dtype))
 
+    def fusable_weight(self) -> QArray | None:
+        """The weight, if a quantized product is all that this layer does."""
+        weight, is_plain = self.stored_weight(), self.observer is None and self.placement is None and self.dtype is None
+        return weight if is_plain and isinstance(weight, QArray) else None
+
     def finish(self, x: jax.Array, residual: jax.Array | None, nonlinearity: Nonlinearity | None = None) -> jax.Array:
         """`residual + self(nonlinearity(x))`, leaving out what is None, in one kernel if it can."""
-        weight = self.stored_weight()
-        if isinstance(weight, QArray) and self.observer is None and self.placement is None and self.dtype is None:
+        if (weight := self.fusable_weight()) is not None:
             options = {"nonlinearity": nonlinearity, "residual": residual, "activations": self.activations}
             return jquant_kernels.fused_matmul(x, weight, self.stored_bias(), **options)
         if nonlinearity is not None:

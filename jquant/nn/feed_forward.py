@@ -7,7 +7,7 @@ from flax import nnx
 from jquant import specs
 from jquant.nn.context import Context
 from jquant.nn.dense import Dense, ExpertDense, add_to
-from jquant_kernels import Nonlinearity, reference
+from jquant_kernels import Nonlinearity, feed_forward, reference
 
 
 def activate(activation: specs.Activation, x: jax.Array, *, gated: bool = False) -> jax.Array:
@@ -22,11 +22,17 @@ class FeedForward(nnx.Module):
         self.down = Dense(spec.hidden, width, use_bias=spec.bias)
 
     def __call__(self, x: jax.Array, context: Context, residual: jax.Array | None = None) -> jax.Array:
-        hidden = self.up(x)
+        nonlinearity = Nonlinearity(self.spec.activation, self.spec.gated)
         if self.spec.exceeds_float16 and x.dtype == jnp.float16:
-            hidden = activate(self.spec.activation, hidden, gated=self.spec.gated)
-            return self.down.finish(hidden.astype(jnp.bfloat16), residual)
-        return self.down.finish(hidden, residual, Nonlinearity(self.spec.activation, self.spec.gated))
+            return self.down.finish(reference.activate(self.up(x), nonlinearity).astype(jnp.bfloat16), residual)
+        if self._is_plain() and (up := self.up.fusable_weight()) and (down := self.down.fusable_weight()):
+            biases = {"up_bias": self.up.stored_bias(), "down_bias": self.down.stored_bias()}
+            return feed_forward(x, up, down, nonlinearity, residual=residual, **biases)
+        return self.down.finish(self.up(x), residual, nonlinearity)
+
+    def _is_plain(self) -> bool:
+        """A caller may have put a layer of their own in either place, such as one that adds a low-rank update."""
+        return all(type(layer) is Dense and layer.activations == "auto" for layer in (self.up, self.down))
 
 
 class Experts(nnx.Module):

@@ -5,7 +5,7 @@ from jquant_kernels.dispatch.backends import dequantize, interpreted, pack, plac
 from jquant_kernels.dispatch.dense import float_matmul, lookup, matmul
 from jquant_kernels.dispatch.experts import expert_matmul
 from jquant_kernels.dispatch.explain import Explanation, explain, verify
-from jquant_kernels.dispatch.fusions import activate, fused_matmul, normalize, split_heads, take
+from jquant_kernels.dispatch.fusions import activate, feed_forward, fused_matmul, normalize, split_heads, take
 from jquant_kernels.dispatch.operands import Activations
 from jquant_kernels.errors import JQuantError, KernelWarning, OperandError
 from jquant_kernels.keyvalues import AttentionOptions, KeyValues
@@ -32,6 +32,7 @@ __all__ = [
     "dequantize",
     "expert_matmul",
     "explain",
+    "feed_forward",
     "float_matmul",
     "fused_matmul",
     "interpreted",

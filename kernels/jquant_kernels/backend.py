@@ -69,8 +69,12 @@ class Backend(abc.ABC):
         """`run(x, weight, x_scale, bias)` gives `[M, N]` in `dtype`.
 
         `x` is `[M, K]`: float with no `x_scale`, or int8 or fp8 with a float32 `x_scale` `[M, 1]`. `bias` is `[N]` or
-        None. `may_round` lets the kernel round float activations to int8 in small groups.
+        None. `may_round` lets the kernel round float activations to int8 in small groups, or both sides to bfloat16.
         """
+
+    def rounds_to_bfloat16(self, weight: QArray, rows: int) -> bool:
+        """Whether that is what `may_round` means for so many rows, and so for more."""
+        return False
 
     @abc.abstractmethod
     def lookup(self, table: QArray, ids: jax.Array, dtype: np.dtype) -> Sequence[Kernel]:
@@ -109,6 +113,10 @@ class Backend(abc.ABC):
 
     def fused_matmul(self, x: jax.Array, weight: QArray, nonlinearity: Nonlinearity | None, may_round: bool) -> Kernel:
         """`run(x, residual, weight, bias)`: `residual`, unless None, plus the product after any `nonlinearity`."""
+        raise Declined(_XLA_FUSES)
+
+    def feed_forward(self, x: jax.Array, up: QArray, down: QArray, nonlinearity: Nonlinearity) -> Kernel:
+        """`run(x, residual, up, up_bias, down, down_bias)`: two products that may round, as in `fused_matmul`."""
         raise Declined(_XLA_FUSES)
 
     def take(self, table: jax.Array) -> Kernel:

@@ -53,8 +53,10 @@ class Adapted(Dense):
 
 
 def test_it_lowers_the_error_of_int8():
-    model = with_outliers()
-    assert error(model, BODY) < 0.6 * error(model, dataclasses.replace(BODY, smoothing=None))
+    """So few tokens are rounded to int8 on every processor."""
+    model, ids = with_outliers(), IDS[:1, :15]
+    plain = dataclasses.replace(BODY, smoothing=None)
+    assert error(model, BODY, input_ids=ids) < 0.6 * error(model, plain, input_ids=ids)
 
 
 @pytest.mark.parametrize("family", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in WIRINGS)])

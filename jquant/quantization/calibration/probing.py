@@ -12,7 +12,7 @@ from flax import nnx
 import jquant_kernels
 from jquant import programs, specs
 from jquant.models import Transformer
-from jquant.nn.dense import Dense, Embed
+from jquant.nn.dense import Dense, Embed, Matrix
 from jquant.nn.layer import Layer, layers
 from jquant.nn.weights import Composite, HostWeight, Part
 from jquant.quantization.calibration.batches import flows
@@ -116,6 +116,9 @@ def _known_rows(layer: Layer, path: str, read: Read, known: np.ndarray) -> tuple
 
 
 def _fill(layer: Layer, weight: HostWeight | Rows, bias: np.ndarray | None) -> None:
+    if isinstance(layer, Matrix):
+        # Or attention would be rounded on some processors.
+        layer.activations = "float"
     if isinstance(weight, QArray | Composite):
         layer.assign(weight, bias)
     elif isinstance(layer, Dense):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -11,13 +12,17 @@ import numpy as np
 
 from jquant_kernels.backend import Backend, Declined, Kernel
 from jquant_kernels.cpu import layout
+from jquant_kernels.cpu.amx_matmul import AmxFeedForward, AmxMatmul
+from jquant_kernels.cpu.attention.amx import AmxAttention
 from jquant_kernels.cpu.attention.append import Append
 from jquant_kernels.cpu.attention.problem import Attention
 from jquant_kernels.cpu.attention.rounded import RoundedAttention
 from jquant_kernels.cpu.attention.spans import SpanAttention
 from jquant_kernels.cpu.attention.split import SplitHeads
 from jquant_kernels.cpu.attention.tiled import TiledAttention
-from jquant_kernels.cpu.codegen.isa import LANES, InstructionSet, host_instruction_sets
+from jquant_kernels.cpu.codegen import amx
+from jquant_kernels.cpu.codegen.isa import LANES, Amx, InstructionSet, host_instruction_sets
+from jquant_kernels.cpu.codegen.pool import thread_count
 from jquant_kernels.cpu.codegen.vectors import FLOAT_DTYPES
 from jquant_kernels.cpu.float_matmul import StreamedMatmul, TiledMatmul
 from jquant_kernels.cpu.lookup import Lookup, Take
@@ -39,6 +44,7 @@ _MOST_STEPS = 15
 _FEWEST_ROUNDED_QUERIES, _FEWEST_ROUNDED_SLOTS = 64, 256
 # Attention keeps its tiles on the stack, of which a thread may have only 512 KiB.
 _LARGEST_HEAD = 512
+_TASKS_PER_THREAD = 6
 
 
 class CpuBackend(Backend):
@@ -68,6 +74,9 @@ class CpuBackend(Backend):
             return (plain if bias is None else biased)(x, weight, x_scale, bias).astype(dtype)
 
         return [Kernel(plain.name, run)]
+
+    def rounds_to_bfloat16(self, weight: QArray, rows: int) -> bool:
+        return self._has_tiles_for(_rows_per_matrix(weight, rows))
 
     def tiled_matmul(self, x: jax.Array, weight: QArray, may_round: bool) -> Sequence[Kernel]:
         _require_float(x.dtype)
@@ -137,6 +146,19 @@ class CpuBackend(Backend):
 
         return Kernel(plain.name, run)
 
+    def feed_forward(self, x: jax.Array, up: QArray, down: QArray, nonlinearity: Nonlinearity) -> Kernel:
+        _require_float32(x)
+        if not self._has_tiles_for(len(x)) or down.shape[1] % layout.BLOCK:
+            raise Declined("two products are fused on the matrix unit, with whole blocks between them")
+        shared: dict[str, Any] = {"isa": self.isa, "up": Encoding.of(up), "down": Encoding.of(down)}
+
+        def run(x: jax.Array, residual: jax.Array | None, *layers: Any) -> jax.Array:
+            has = {"has_up_bias": layers[1], "has_down_bias": layers[3], "has_residual": residual}
+            flags: dict[str, Any] = {name: operand is not None for name, operand in has.items()}
+            return AmxFeedForward(nonlinearity=nonlinearity, **shared, **flags)(x, residual, *layers)
+
+        return Kernel(AmxFeedForward.__name__, run)
+
     def take(self, table: jax.Array) -> Kernel:
         if table.dtype != jnp.bfloat16 or table.size == 0:
             raise Declined("only of bfloat16 does XLA widen a whole array to read a slice")
@@ -159,8 +181,11 @@ class CpuBackend(Backend):
         )
         return Kernel(handler.name, functools.partial(handler, kv_heads=kv_heads))
 
+    def _has_tiles_for(self, rows: int) -> bool:
+        return isinstance(self.isa, Amx) and rows > _MOST_STEPS
+
     def _attention(self, queries: jax.Array, cache: KeyValues, options: AttentionOptions, has_bias: bool) -> Attention:
-        _, count, heads, head_dim = queries.shape
+        batch, count, heads, head_dim = queries.shape
         group = heads // cache.keys.shape[1]
         shared: dict[str, Any] = {
             "isa": self.isa,
@@ -170,6 +195,10 @@ class CpuBackend(Backend):
             "has_soft_cap": options.soft_cap is not None,
             "packed": options.packed,
         }
+        if options.may_round and self._has_tiles_for(count) and head_dim <= _LARGEST_HEAD // 2:
+            # A task rounds the keys once for all its bands, but each thread needs a few tasks.
+            bands = batch * count * heads // (amx.SIDE * _TASKS_PER_THREAD * thread_count())
+            return AmxAttention(bands=min(_power_of_two(max(bands, 2)), 8, _LARGEST_HEAD // head_dim), **shared)
         widest = self.isa.float_tile[1] if head_dim <= _LARGEST_HEAD // 2 else 1
         width = min(widest, _power_of_two(-(-count * group // LANES)))
         if options.packed:
@@ -191,20 +220,23 @@ class CpuBackend(Backend):
         elif may_round and weight.format.kind in ("int", "table"):
             inputs = "rounded"
         most_rows, width = self.isa.tile
-        rows = len(x) if weight.ndim == 2 else max(1, x.shape[0] * x.shape[1] // weight.shape[0])
+        rows = _rows_per_matrix(weight, math.prod(x.shape[:-1]))
+        shared: dict[str, Any] = {
+            "isa": self.isa,
+            "encoding": Encoding.of(weight),
+            "has_bias": has_bias,
+            "is_stack": weight.ndim == 3,
+        }
+        if may_round and x.dtype != jnp.int8 and self._has_tiles_for(rows):
+            return AmxMatmul(**shared)
         is_bulk = rows >= BULK_BANDS * most_rows
         height = self.isa.bulk_rows if is_bulk else min(most_rows, _power_of_two(rows))
-        return Matmul(
-            isa=self.isa,
-            encoding=Encoding.of(weight),
-            inputs=inputs,
-            height=height,
-            # A single band waits for memory, which is fastest in one stream.
-            width=1 if rows <= most_rows else width,
-            is_bulk=is_bulk,
-            has_bias=has_bias,
-            is_stack=weight.ndim == 3,
-        )
+        # A single band waits for memory, which is fastest in one stream.
+        return Matmul(inputs=inputs, height=height, width=1 if rows <= most_rows else width, is_bulk=is_bulk, **shared)
+
+
+def _rows_per_matrix(weight: QArray, rows: int) -> int:
+    return rows if weight.ndim == 2 else max(1, rows // weight.shape[0])
 
 
 def _power_of_two(count: int) -> int:

@@ -12,12 +12,12 @@ from jquant_kernels.cpu.bands import Bands, ExpertBands
 from jquant_kernels.cpu.codegen.ffi import Frame, Handler
 from jquant_kernels.cpu.codegen.flow import finish, loop, when
 from jquant_kernels.cpu.codegen.isa import LANES
-from jquant_kernels.cpu.codegen.pointers import CACHE_LINE
+from jquant_kernels.cpu.codegen.pointers import CACHE_LINE, Pointer
 from jquant_kernels.cpu.codegen.tiles import Sums
-from jquant_kernels.cpu.codegen.values import Value, ceil_div, constant, maximum, minimum, multiply_add
+from jquant_kernels.cpu.codegen.values import Operand, Value, ceil_div, constant, maximum, minimum, multiply_add
 from jquant_kernels.cpu.codegen.vectors import load_some, store_some, vector_or_less, zeros
 from jquant_kernels.cpu.layout import BLOCK, blocks_per_group
-from jquant_kernels.cpu.products import ROUNDED_BLOCK, Accumulate, FloatProducts, IntegerProducts, Rows
+from jquant_kernels.cpu.products import Accumulate, FloatProducts, IntegerProducts, Rows
 from jquant_kernels.cpu.weights import Encoding, Weights, leaves
 from jquant_kernels.qarray import QArray
 from jquant_kernels.rowwise import Nonlinearity
@@ -29,6 +29,32 @@ _BLOCKS_PER_TASK = 128
 _PREFETCH_BYTES = 8192
 # With this many bands to a strip, each need fetch only one word of each block of the next.
 BULK_BANDS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """`out` is `[M, outputs]`, and is written a band by a strip of `width` panels at a time."""
+
+    out: Pointer
+    outputs: Value
+    bias: Pointer | None
+    residual: Pointer | None
+    bands: Bands
+    width: int
+
+    def write(
+        self, band: Value, strip: Value, totals: Pointer, rows: tuple[Operand, Value], factor: Operand = 1
+    ) -> None:
+        for at in range(self.width):
+            column = (strip + at) * LANES
+            for some in vector_or_less(self.outputs - column):
+                addend = zeros() if self.bias is None else load_some(self.bias + column, some)
+                for row in loop(*rows):
+                    place = self.bands.row(band, row) * self.outputs + column
+                    total = multiply_add((totals + (row * self.width + at) * LANES).load(LANES), factor, addend)
+                    if self.residual is not None:
+                        total += load_some(self.residual + place, some)
+                    store_some(self.out + place, total, some)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,6 +83,11 @@ class Matmul(Handler):
     def _parts(self) -> int:
         return 1 if self.nonlinearity is None else self.nonlinearity.parts
 
+    @property
+    def bytes_per_block(self) -> int:
+        """Of one row, as the products read it."""
+        return (FloatProducts if self.inputs == "float" else IntegerProducts).bytes_per_block
+
     def __call__(
         self,
         x: jax.Array,
@@ -76,7 +107,7 @@ class Matmul(Handler):
             results += ExpertBands.scratch(count, self.height, weight.shape[0])
             bands = ExpertBands.most(count, self.height, weight.shape[0])
         if self.inputs != "float":
-            scratch = (bands, columns // (BLOCK * self._parts), self.height, ROUNDED_BLOCK.itemsize)
+            scratch = (bands, columns // (BLOCK * self._parts), self.height, self.bytes_per_block)
             results.append(jax.ShapeDtypeStruct(scratch, jnp.uint8))
         operands = [*leaves(weight), x, x_scale, None if bias is None else bias.astype(jnp.float32), residual, experts]
         return self.call(operands, results, blocks_per_group=np.int64(blocks_per_group(weight)))
@@ -92,8 +123,7 @@ class Matmul(Handler):
         bias = frame.operand("bias", np.float32, outputs)[0] if self.has_bias else None
         residual = frame.operand("residual", np.float32, count, outputs)[0] if self.has_residual else None
 
-        block_bytes = (FloatProducts if self.inputs == "float" else IntegerProducts).bytes_per_block
-        longest_chunk = maximum(_CHUNK_BYTES // (weights.blocks * (self.height * block_bytes)), 2 * BULK_BANDS)
+        longest_chunk = self.longest_chunk(weights.blocks)
         bands: Bands
         if self.is_stack:
             bands = ExpertBands(frame, count, self.height, longest_chunk, weights.experts)
@@ -102,31 +132,27 @@ class Matmul(Handler):
         with when(bands.count.equals(0)):
             finish()
         rows = Rows(x, weights.blocks, bands, self.nonlinearity)
+        self.multiply(frame, weights, rows, x_scale, Result(out, outputs, bias, residual, bands, self.width))
+
+    def longest_chunk(self, blocks: Value) -> Value:
+        return maximum(_CHUNK_BYTES // (blocks * (self.height * self.bytes_per_block)), 2 * BULK_BANDS)
+
+    def multiply(self, frame: Frame, weights: Weights, rows: Rows, x_scale: Pointer | None, result: Result) -> None:
+        bands = rows.bands
         products = FloatProducts(rows) if self.inputs == "float" else IntegerProducts(frame, rows, x_scale, weights)
         blocks_per_strip = weights.blocks * ceil_div(bands.count, bands.chunks) * self.width
         panels_per_task = maximum(_BLOCKS_PER_TASK // blocks_per_strip, 1) * self.width
         tasks_per_chunk = ceil_div(weights.panels, panels_per_task)
-        code_bytes = weights.panels * weights.blocks * (self.encoding.format.bits * CACHE_LINE)
 
-        @frame.parallel(bands.chunks * tasks_per_chunk, None if self.is_stack else (weights.codes, code_bytes))
+        @frame.parallel(bands.chunks * tasks_per_chunk, weights.stream())
         def multiply(task: Value) -> None:
             expert, first_band, end_band = bands.chunk(task // tasks_per_chunk)
             first = task % tasks_per_chunk * panels_per_task
             for strip in loop(first, minimum(first + panels_per_task, weights.panels), self.width):
-                panels = [expert * weights.panels + minimum(strip + at, weights.panels - 1) for at in range(self.width)]
+                panels = weights.strip(expert, strip, self.width)
                 for band in loop(first_band, end_band):
                     totals = self._multiply(weights, panels, products.band(band), band).spill()
-                    for at in range(self.width):
-                        column = (strip + at) * LANES
-                        for some in vector_or_less(outputs - column):
-                            addend = zeros() if bias is None else load_some(bias + column, some)
-                            for row in loop(0, bands.size(band)):
-                                place = bands.row(band, row) * outputs + column
-                                total = (totals + (row * self.width + at) * LANES).load(LANES)
-                                total = multiply_add(total, products.factor, addend)
-                                if residual is not None:
-                                    total += load_some(residual + place, some)
-                                store_some(out + place, total, some)
+                    result.write(band, strip, totals, (0, bands.size(band)), products.factor)
 
     def _multiply(self, weights: Weights, panels: list[Value], accumulate: Accumulate, band: Value) -> Sums:
         # Single panels are one stream. A wider strip is several, so each panel fetches its place in the next strip.

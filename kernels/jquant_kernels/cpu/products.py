@@ -43,8 +43,8 @@ class Rows:
         return self.data + number * self.blocks * (BLOCK * self.nonlinearity.parts)
 
     def block(self, number: Value, index: Value) -> Value:
-        source = self.start(number) + index * BLOCK
-        return activated(self.nonlinearity, lambda distance: (source + distance).load(BLOCK), self.blocks * BLOCK)
+        places = (self.start(number) + (index + self.blocks * part) * BLOCK for part in range(self.nonlinearity.parts))
+        return activated(self.nonlinearity, [place.load(BLOCK) for place in places])
 
 
 class FloatProducts:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -45,10 +45,10 @@ _FUNCTIONS: dict[FunctionName, Callable[[Value], Value]] = {
 }
 
 
-def activated(nonlinearity: Nonlinearity, read: Callable[[Value | int], Value], width: Value) -> Value:
-    """`read` gives the inputs at a distance from the wanted columns, and `width` is that of the result."""
-    values = _FUNCTIONS[nonlinearity.function](read(0))
-    return values * read(width) if nonlinearity.gated else values
+def activated(nonlinearity: Nonlinearity, parts: Sequence[Value]) -> Value:
+    """Takes the same columns of each part of a row."""
+    values = _FUNCTIONS[nonlinearity.function](parts[0])
+    return values * parts[1] if nonlinearity.gated else values
 
 
 def each_row(frame: Frame, count: Value, width: Value) -> Callable[[Callable[[Value], None]], None]:
@@ -77,8 +77,8 @@ class Activate(Handler):
 
         def write(row: Value, column: Value, some: Value | int) -> None:
             source = x + row * stride + column
-            values = activated(self.nonlinearity, lambda distance: load_some(source + distance, some), width)
-            store_some(out + row * width + column, values, some)
+            parts = [load_some(source + width * part, some) for part in range(self.nonlinearity.parts)]
+            store_some(out + row * width + column, activated(self.nonlinearity, parts), some)
 
         @each_row(frame, count, width)
         def activate(row: Value) -> None:

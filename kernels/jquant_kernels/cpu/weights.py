@@ -10,8 +10,8 @@ import numpy as np
 from jquant_kernels.cpu.codegen.ffi import Frame, Size
 from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.isa import LANES, InstructionSet
-from jquant_kernels.cpu.codegen.pointers import Pointer, Variable
-from jquant_kernels.cpu.codegen.values import Value, ceil_div, constant, multiply_add, where
+from jquant_kernels.cpu.codegen.pointers import CACHE_LINE, Pointer, Variable
+from jquant_kernels.cpu.codegen.values import Value, ceil_div, constant, minimum, multiply_add, where
 from jquant_kernels.cpu.codegen.vectors import decode_float, widen
 from jquant_kernels.cpu.layout import BLOCK, check_format, plane_widths, step_columns
 from jquant_kernels.qarray import TABLE_SIZE, QArray, QFormat
@@ -54,10 +54,18 @@ def leaves(weight: QArray) -> list[jax.Array | None]:
 class Weights:
     """The leaves of a packed matrix or stack among a call's operands. Panels are numbered through the whole stack."""
 
-    def __init__(self, frame: Frame, isa: InstructionSet, encoding: Encoding, *, is_stack: bool = False) -> None:
-        self.isa, self.encoding, self.format = isa, encoding, encoding.format
+    def __init__(
+        self,
+        frame: Frame,
+        isa: InstructionSet,
+        encoding: Encoding,
+        *,
+        is_stack: bool = False,
+        attribute: str = "blocks_per_group",
+    ) -> None:
+        self.isa, self.encoding, self.format, self.is_stack = isa, encoding, encoding.format, is_stack
         self.half_factor = _HALF_FACTORS.get(self.format.kind) if isa.converts_halves else None
-        self.blocks_per_group = frame.attribute("blocks_per_group", np.int64)
+        self.blocks_per_group = frame.attribute(attribute, np.int64)
         self.codes, shape = frame.operand("codes", np.uint32, *[None] * (2 + is_stack), self.format.bits, LANES)
         self.experts, self.panels, self.blocks = shape[0] if is_stack else constant(1), shape[-4], shape[-3]
         is_within_row = (self.blocks_per_group > 0) & (self.blocks_per_group <= self.blocks)
@@ -72,12 +80,25 @@ class Weights:
         fits = ceil_div(rows, LANES).equals(self.panels) & ceil_div(columns, BLOCK).equals(self.blocks)
         frame.require(fits, "`codes` does not fit the shape of the weight")
 
-    def walk(self, panels: Sequence[Value], lane: Value | None = None) -> Iterator[tuple[Value, list["Block"]]]:
-        """Loops along the panels, giving each block's number and its part of each panel."""
+    def stream(self) -> tuple[Pointer, Value] | None:
+        """The start and the bytes of the codes, if a product reads them all."""
+        return None if self.is_stack else (self.codes, self.panels * self.blocks * (self.format.bits * CACHE_LINE))
+
+    def strip(self, expert: Value, first: Value, width: int) -> list[Value]:
+        """Neighbouring panels of one matrix, filled up with repeats of its last."""
+        return [expert * self.panels + minimum(first + at, self.panels - 1) for at in range(width)]
+
+    def walk(
+        self, panels: Sequence[Value], lane: Value | None = None, span: tuple[Value, Value] | None = None
+    ) -> Iterator[tuple[Value, list["Block"]]]:
+        """Loops along the panels, or a `span` of their blocks, giving each block's number and its part of each."""
         words_per_block = self.format.bits * LANES
         starts = [(self.codes + panel * self.blocks * words_per_block, panel * self.groups * LANES) for panel in panels]
         group, group_end = Variable(0), Variable(self.blocks_per_group)
-        for index in loop(0, self.blocks):
+        if span is not None:
+            passed = span[0] // self.blocks_per_group
+            group.value, group_end.value = passed * LANES, (passed + 1) * self.blocks_per_group
+        for index in loop(*(span or (0, self.blocks))):
             yield index, [Block(self, words + index * words_per_block, at + group.value, lane) for words, at in starts]
             is_last = group_end.value.equals(index + 1)
             group.value += where(is_last, LANES, 0)
@@ -145,6 +166,9 @@ class Block:
         bits = self.weights.format.bits
         for word in range(bits) if only_word is None else [only_word]:
             (self.words + blocks_ahead * (bits * LANES) + word * LANES).prefetch()
+        self.prefetch_scales(groups_ahead)
+
+    def prefetch_scales(self, groups_ahead: Value) -> None:
         for leaf in (self.weights.scale, self.weights.zero):
             if leaf is not None:
                 (leaf + groups_ahead * LANES + self.group).prefetch()

@@ -61,7 +61,10 @@ def _expert_matmul(
             # Every float dtype holds the codes exactly, and a power of two keeps their float16 sums in range.
             codes, scale = reference.round_rows(tiles, ROUNDED_DTYPES[activations])
             tiles, scale = codes.astype(tiles.dtype) / 128, scale * 128
-        operands, rounds = (tiles, weight, tile_experts), may_round(weight, activations)
+        operands, rounds = (
+            (tiles, weight, tile_experts),
+            may_round(weight, activations, tiles.shape[0] * tiles.shape[1]),
+        )
         call = calls.TiledMatmul(backend=weight.layout.backend, operands=operands, may_round=rounds)
         return (selection.run(call) * scale).astype(tiles.dtype)
 

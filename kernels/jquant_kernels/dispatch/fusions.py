@@ -17,7 +17,7 @@ from jquant_kernels.backend import Backend, Declined, Kernel
 from jquant_kernels.dispatch import calls, selection
 from jquant_kernels.dispatch.attention import append, check_append
 from jquant_kernels.dispatch.backends import get_backend, resolve_backend
-from jquant_kernels.dispatch.dense import matmul, may_round
+from jquant_kernels.dispatch.dense import ROUNDED_DTYPES, matmul, may_round
 from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_quantized
 from jquant_kernels.dispatch.transforms import Operation, batched_by_rows, differentiated_as
 from jquant_kernels.errors import OperandError
@@ -70,19 +70,47 @@ def fused_matmul(
         return y if residual is None else residual + y
 
     def kernel(own: Backend) -> Kernel:
-        if weight.order is not None or activations not in ("auto", "float") or result.dtype != x.dtype:
+        if weight.order is not None or activations in ROUNDED_DTYPES or result.dtype != x.dtype:
             raise Declined("something else happens between the steps")
-        rounds, operands = may_round(weight, activations), (_rows(x), weight, None, bias)
-        fused = own.fused_matmul(_rows(x), weight, nonlinearity, rounds)
-        product = calls.Matmul(backend=backend, operands=operands, dtype=x.dtype, may_round=rounds)
-        if selection.choose(product).kernel.name == selection.XLA:
-            raise Declined("a tuning table leaves this product to XLA")
+        fused = own.fused_matmul(_rows(x), weight, nonlinearity, may_round(weight, activations, len(_rows(x))))
+        _require_kernel(_rows(x), weight, bias, activations)
         return fused
 
     rows = [_rows(x), None if residual is None else _rows(residual).astype(jnp.result_type(residual, x))]
     # The steps check the operands.
     result = jax.eval_shape(stepwise, *rows, weight, bias)
     return _fused(backend, kernel, stepwise, rows, weight, bias).reshape(shape)
+
+
+@functools.partial(jax.jit, static_argnames="nonlinearity")
+def feed_forward(
+    x: jax.Array,
+    up: QArray,
+    down: QArray,
+    nonlinearity: Nonlinearity,
+    *,
+    up_bias: jax.Array | None = None,
+    down_bias: jax.Array | None = None,
+    residual: jax.Array | None = None,
+) -> jax.Array:
+    """`fused_matmul` of `matmul(x, up, up_bias)` and `down`, both with "auto" activations."""
+
+    def stepwise(x: jax.Array, residual: jax.Array | None, *layers: Any) -> jax.Array:
+        return fused_matmul(matmul(x, *layers[:2]), *layers[2:], nonlinearity=nonlinearity, residual=residual)
+
+    def kernel(own: Backend) -> Kernel:
+        if up.layout != down.layout or up.order is not None or down.order is not None or result.dtype != x.dtype:
+            raise Declined("something else happens between the steps")
+        fused = own.feed_forward(rows[0], up, down, nonlinearity)
+        for weight, bias in ((up, up_bias), (down, down_bias)):
+            _require_kernel(rows[0], weight, bias, "auto")
+        return fused
+
+    layers = (up, up_bias, down, down_bias)
+    # The steps check the operands.
+    result = jax.eval_shape(stepwise, x, residual, *layers)
+    rows: list[Any] = [_rows(x), None if residual is None else _rows(residual).astype(result.dtype)]
+    return _fused(up.layout.backend, kernel, stepwise, rows, *layers).reshape(result.shape)
 
 
 def split_heads(
@@ -162,6 +190,13 @@ def _fused(name: str, find: Callable[[Backend], Kernel], stepwise: Operation, ro
     except Declined:
         return stepwise(*rows, *shared)
     return differentiated_as(batched_by_rows(kernel, len(rows)), stepwise)(*rows, *shared)
+
+
+def _require_kernel(x: jax.Array, weight: QArray, bias: jax.Array | None, activations: Activations) -> None:
+    operands, rounds = (x, weight, None, bias), may_round(weight, activations, len(x))
+    product = calls.Matmul(backend=weight.layout.backend, operands=operands, dtype=x.dtype, may_round=rounds)
+    if selection.choose(product).kernel.name == selection.XLA:
+        raise Declined("a tuning table leaves this product to XLA")
 
 
 def _rows(x: jax.Array) -> jax.Array:

@@ -17,6 +17,7 @@ from jquant_kernels import (
     reference,
     split_heads,
 )
+from jquant_kernels.cpu.codegen.isa import Amx
 from jquant_kernels.samples import random_weight, relative_error
 from tests.kernels import checks
 
@@ -37,6 +38,25 @@ def check_append(backend, dtype):
     starts = jnp.array([0, 7, -2, 2**31 - 4, -(2**31)], jnp.int32)
     actual = jax.jit(backend.append(buffer, new)[0].run)(buffer, new, starts)
     np.testing.assert_array_equal(actual, jax.jit(reference.append)(buffer, new, starts), strict=True)
+
+
+def with_whole_weights(weight):
+    """Its weights are 8-bit whole numbers times powers of two, which bfloat16 holds exactly."""
+    scale = np.exp2(np.round(np.log2(np.abs(weight.scale)))).astype(weight.scale.dtype)
+    return dataclasses.replace(weight, scale=scale, table=None if weight.table is None else WHOLE_TABLE)
+
+
+def check_feed_forward(backend, rows, gated, biased):
+    """More than one depth of blocks, and a last band that is partly filled."""
+    nonlinearity, formats = Nonlinearity("gelu", gated), (TABLE, QFormat(bits=4, group_size=96, zero="shift"))
+    up, down = map(random_weight, ((544 * nonlinearity.parts, 70), (37, 544)), formats)
+    x, residual = checks.normal((rows, 70)), checks.normal((rows, 37), seed=2) if biased else None
+    up_bias, down_bias = (checks.normal(each.shape[:1], seed=3) if biased else None for each in (up, down))
+    hidden = reference.activate(reference.matmul(x, up, None, up_bias), nonlinearity)
+    expected = reference.matmul(hidden, down, None, down_bias) + (residual if biased else 0)
+    up, down = (checks.packed(backend, each) for each in (up, down))
+    actual = jax.jit(backend.feed_forward(x, up, down, nonlinearity).run)(x, residual, up, up_bias, down, down_bias)
+    assert relative_error(actual, expected) < checks.TOLERANCE["bfloat16"]
 
 
 def check_exact_rounded_matmul(backend, rows, format):
@@ -70,7 +90,7 @@ def check_rounded_attention(backend, **options):
     queries, ends = queries.at[2].set(1).at[0, 0].set(0), np.int32([257, 131, 200])
     options = AttentionOptions(scale=0.2, may_round=True, **options)
     (kernel,) = backend.attention(queries, cache, options, None)
-    assert ("Rounded" in kernel.name) == (backend.isa.pair_instruction is not None)
+    assert ("Tiled" in kernel.name) == (backend.isa.pair_instruction is None)
     actual, expected = (
         jax.jit(run)(queries, cache, ends, None)
         for run in (kernel.run, functools.partial(reference.attention, options=options))
@@ -152,6 +172,12 @@ def check_each_kernel(backend):
     check_normalize(backend, 3, centered=True)
     check_split_heads(backend, 20, jnp.float16 if backend.isa.converts_halves else jnp.float32)
     check_fused_matmul(backend, 3)
+    if isinstance(backend.isa, Amx):
+        checks.check_matmul(backend, 49, (37, 550), INT8, jnp.float32, bias=True, may_round=True)
+        check_feed_forward(backend, 33, gated=True, biased=True)
+        checks.check_attention(
+            backend, [40, 300], 299, 6, 2, 22, jnp.float16, jnp.int8, count=33, bias=True, may_round=True
+        )
     check_rounded_attention(backend)
     check_packed_attention(backend, [3, 70, 1, 9], causal=False)
     for count, cache_dtype in ((1, jnp.float16), (7, jnp.int8)):
@@ -164,3 +190,10 @@ def check_format(backend, format):
         checks.check_matmul(backend, rows, (37, 200), format, jnp.float32)
         if format.kind in ("int", "table"):
             check_exact_rounded_matmul(backend, rows, format)
+    if isinstance(backend.isa, Amx):
+        weight, x = random_weight((37, 600), format), checks.normal((45, 600))
+        packed = checks.packed(backend, weight)
+        actual = backend.matmul(x, packed, np.dtype(np.float32), True)[0].run(x, packed, None, None)
+        assert (
+            relative_error(actual, jax.jit(reference.matmul)(x, weight, None, None)) < checks.TOLERANCE["bfloat16"] / 2
+        )

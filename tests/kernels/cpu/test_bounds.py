@@ -70,7 +70,7 @@ def test_experts_must_exist(backend):
 def test_any_routing_gives_each_row_its_experts_product(backend, may_round, monkeypatch):
     """The routings fill the most bands, the fewest and none, and one expert's rows span several chunks."""
     harness.reroute(monkeypatch, harness.run_fenced)
-    stack, rng = random_weight((7, 21, 1024), suite.INT8), np.random.default_rng(0)
+    stack, rng = suite.with_whole_weights(random_weight((7, 21, 1024), suite.INT8)), np.random.default_rng(0)
     x = rng.integers(-127, 128, (567, 1, 1024)).astype(np.float32)
     x[..., ::32] = 127
     products = np.einsum("mk,enk->men", x[:, 0], np.asarray(reference.dequantize(stack), np.float64))

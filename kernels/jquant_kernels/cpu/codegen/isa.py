@@ -13,6 +13,7 @@ from typing import ClassVar
 import llvmlite.binding as llvm
 import numpy as np
 
+from jquant_kernels.cpu.codegen import amx
 from jquant_kernels.cpu.codegen.pointers import Pointer
 from jquant_kernels.cpu.codegen.values import Value, add_all, concatenate, constant, intrinsic, where
 from jquant_kernels.errors import JQuantError
@@ -175,6 +176,12 @@ class Avx512Vnni(_ByteDots, Avx2):
         return intrinsic("x86.avx512.permvar.sf.512", entries, entries, indices)
 
 
+class Amx(Avx512Vnni):
+    """Many rows are multiplied in tiles."""
+
+    features = (*Avx512Vnni.features, "avx512bf16", "amx-tile", "amx-bf16")
+
+
 class Neon(Portable):
     architectures = ("aarch64",)
     tile = (4, 1)
@@ -196,7 +203,7 @@ class NeonDot(_ByteDots, Neon):
     dot_instruction = "aarch64.neon.sdot"
 
 
-INSTRUCTION_SETS = (Avx512Vnni, AvxVnni, Avx2, NeonDot, Neon, Portable)
+INSTRUCTION_SETS = (Amx, Avx512Vnni, AvxVnni, Avx2, NeonDot, Neon, Portable)
 InstructionSet = Portable
 
 
@@ -210,5 +217,7 @@ def host_instruction_sets() -> tuple[InstructionSet, ...]:
         present = set(NeonDot.features)
     else:
         present = {name for name, is_present in llvm.get_host_cpu_features().items() if is_present}
+    if "amx-tile" in present and not amx.is_permitted():
+        present.remove("amx-tile")
     candidates = (kind() for kind in INSTRUCTION_SETS)
     return tuple(isa for isa in candidates if isa.architecture in isa.architectures and present >= set(isa.features))

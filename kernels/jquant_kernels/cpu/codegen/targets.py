@@ -5,6 +5,7 @@ import ctypes
 import jax
 
 from jquant_kernels.cpu.codegen import jit, pool
+from jquant_kernels.cpu.codegen.isa import host_instruction_sets
 
 ENTRY = "jquant_handler"
 
@@ -13,6 +14,8 @@ _OBJECTS: dict[str, bytes] = {}
 
 def register(name: str, code: bytes) -> None:
     """Links a handler's object code, unless one of that name is there already."""
+    # Finding the sets is also what gets this process leave to use the matrix unit.
+    host_instruction_sets()
     with jit.LOCK:
         if name not in _OBJECTS:
             address = jit.link(code, (ENTRY,), pool.symbols())[ENTRY]
