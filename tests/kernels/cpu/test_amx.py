@@ -101,7 +101,7 @@ def test_attention_with_large_scores_and_a_mask_in_the_bias(backend):
     queries, (keys, values) = checks.normal((1, 40, 4, 40)), checks.normal((2, 1, 2, 333, 40), seed=2)
     queries, keys = queries.at[..., 0].set(41.3), keys.at[..., 0].multiply(0.1).at[..., 0].add(50)
     bias = checks.normal((1, 4, 40, 333), seed=3).at[..., :140].set(np.finfo(np.float32).min)
-    cache, ends = KeyValues(keys=keys, values=values), np.int32([301])
+    cache, ends = KeyValues(keys=keys.astype(jnp.float16), values=values.astype(jnp.float16)), np.int32([301])
     options = AttentionOptions(scale=0.2, may_round=True)
     expected = reference.attention(queries, cache, ends, bias, options)
     cache = jax.tree.map(lambda buffer: buffer.at[:, :, 301:].set(jnp.nan), cache)
