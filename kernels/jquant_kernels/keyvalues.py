@@ -50,7 +50,7 @@ class AttentionOptions:
         window: a query sees slots less than this far behind it, its own included.
         packed: whether a row holds several sequences, one after another. Query `t` then stands at slot `t`, and `ends`
             is `[B, T, 2]`: the first slot and the end of each query's sequence.
-        may_round: whether a CPU kernel may multiply in 16-bit integers, which is about as exact as float16.
+        may_round: whether a CPU kernel may multiply with 16 bits of precision, which is about as exact as float16.
     """
 
     scale: float

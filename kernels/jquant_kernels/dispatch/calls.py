@@ -27,7 +27,7 @@ class Call(abc.ABC):
     """One operation on given operands, of which only the shapes and dtypes matter.
 
     Attributes:
-        may_round: whether a kernel may round float activations to int8.
+        may_round: whether a kernel may round float activations.
         resident: which operand is the large one that stays in memory from call to call.
     """
 
