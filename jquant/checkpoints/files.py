@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import glob
 import json
 import os
 import posixpath
 import re
 from collections.abc import Iterator
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar, overload
 
@@ -60,19 +62,8 @@ class Files:
         if not isinstance(source, str) or source.startswith((".", "~")) or path.is_absolute():
             raise ModelNotFoundError(f"There is no folder {source}.")
         files = cls(source=source, revision=revision, subfolder=subfolder, token=token)
-        config = files._in_repository("config.json")
         with files._asking_hub("config.json"):
-            # A mirror may call a commit the newest before it has its files, so a file says which to take.
-            with contextlib.suppress(hub_errors.EntryNotFoundError):
-                found = huggingface_hub.hf_hub_download(
-                    source, config, revision=revision, token=token, tqdm_class=_NoProgress
-                )
-                revision = Path(found).parents[config.count("/")].name
-            # This also keeps the list of files in the cache, which tells absent files from unreachable ones.
-            snapshot = huggingface_hub.snapshot_download(
-                source, revision=revision, token=token, allow_patterns=glob.escape(config), tqdm_class=_NoProgress
-            )
-        files = dataclasses.replace(files, revision=Path(snapshot).name)
+            files = dataclasses.replace(files, revision=files._commit())
         with contextlib.suppress(hub_errors.CachedRepoTreeNotFoundError):
             listed = huggingface_hub.get_cached_repo_tree(source, revision=files.revision)
             return dataclasses.replace(files, listing=frozenset(file.path for file in listed))
@@ -140,6 +131,21 @@ class Files:
 
     def _in_repository(self, name: str) -> str:
         return posixpath.normpath(posixpath.join(self.subfolder or "", name))
+
+    def _commit(self) -> str:
+        """This also keeps the list of files in the cache, which tells absent files from unreachable ones."""
+        config = self._in_repository("config.json")
+        options: dict[str, Any] = {"revision": self.revision, "token": self.token, "tqdm_class": _NoProgress}
+        snapshot = functools.partial(huggingface_hub.snapshot_download, self.source, allow_patterns=glob.escape(config))
+        try:
+            return Path(snapshot(**options)).name
+        except (hub_errors.RevisionNotFoundError, hub_errors.LocalEntryNotFoundError) as error:
+            response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+            if response is None or response.status_code != HTTPStatus.NOT_FOUND:
+                raise
+        # A mirror may call a commit the newest before it has its files. Then a file says which one it has.
+        found = Path(huggingface_hub.hf_hub_download(self.source, config, **options))
+        return Path(snapshot(**options | {"revision": found.parents[config.count("/")].name})).name
 
     def _download(self, name: str) -> Path | None:
         name = self._in_repository(name)

@@ -55,7 +55,7 @@ def load(
         mesh: devices to spread the model over: a `jax.sharding.Mesh`, or sizes such as `{"data": 2, "model": 4}` or
             "model=4". The axis "model" splits each matrix, "data" the batch, and "fsdp" the batch and the stored bytes.
         config: for a state dict: a transformers config, its JSON as a dict, or the folder or Hub name that has it.
-        round_activations: whether CPU kernels may round activations to int8 in small groups. Rounding that a
+        round_activations: whether CPU kernels may round activations, to int8 or bfloat16. Rounding that a
             checkpoint declares is part of the model, and always applied.
         progress: whether to draw a progress bar on stderr; by default, if that is a terminal.
     """
@@ -90,7 +90,7 @@ def load(
         model = quantization.quantize(model, scheme, calibration=calibration, sources=sources, progress=progress)
         model = model if devices is None else quantization.to(model, mesh=devices.mesh)
     for _, layer in () if round_activations else layers(model):
-        if isinstance(layer, Matrix) and layer.is_quantized and layer.activations in ("auto", "bfloat16"):
+        if isinstance(layer, Matrix) and layer.is_quantized and layer.activations == "auto":
             layer.activations = "float"
     if name in ("gpu", "tpu"):
         verify_kernels(model, arithmetic)

@@ -123,8 +123,7 @@ class Scheme:
 
     def with_float_activations(self) -> Self:
         """The same scheme, but CPU kernels round no activations of their own accord."""
-        optional = ("auto", "bfloat16")
-        return self.map(lambda r: dataclasses.replace(r, activations="float") if r.activations in optional else r)
+        return self.map(lambda r: dataclasses.replace(r, activations="float") if r.activations == "auto" else r)
 
     def map(self, change: Callable[[Recipe], Recipe]) -> Self:
         """The same scheme with every recipe changed."""

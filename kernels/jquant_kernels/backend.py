@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import jax
 import numpy as np
@@ -12,6 +12,8 @@ import numpy as np
 from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 from jquant_kernels.qarray import QArray
 from jquant_kernels.rowwise import Nonlinearity, Normalization, Rotation
+
+MayRound: TypeAlias = bool | Literal["int8"]
 
 _XLA_FUSES = "XLA fuses this well"
 
@@ -65,22 +67,23 @@ class Backend(abc.ABC):
         return jax.device_put(array)
 
     @abc.abstractmethod
-    def matmul(self, x: jax.Array, weight: QArray, dtype: np.dtype, may_round: bool) -> Sequence[Kernel]:
+    def matmul(self, x: jax.Array, weight: QArray, dtype: np.dtype, may_round: MayRound) -> Sequence[Kernel]:
         """`run(x, weight, x_scale, bias)` gives `[M, N]` in `dtype`.
 
         `x` is `[M, K]`: float with no `x_scale`, or int8 or fp8 with a float32 `x_scale` `[M, 1]`. `bias` is `[N]` or
-        None. `may_round` lets the kernel round float activations to int8 in small groups, or both sides to bfloat16.
+        None. `may_round` lets the kernel round float activations to int8 in small groups, or, unless it is "int8",
+        both sides to bfloat16.
         """
 
-    def rounds_to_bfloat16(self, weight: QArray, rows: int) -> bool:
-        """Whether that is what `may_round` means for so many rows, and so for more."""
+    def rounds_to_bfloat16(self, weight: QArray, rows: int, tokens: int) -> bool:
+        """Whether it should, for so many rows or more, of which each sequence has `tokens`."""
         return False
 
     @abc.abstractmethod
     def lookup(self, table: QArray, ids: jax.Array, dtype: np.dtype) -> Sequence[Kernel]:
         """`run(table, ids)` gives rows `[M, K]` in `dtype`, for int32 `ids` `[M]` that are in range."""
 
-    def tiled_matmul(self, x: jax.Array, weight: QArray, may_round: bool) -> Sequence[Kernel]:
+    def tiled_matmul(self, x: jax.Array, weight: QArray, may_round: MayRound) -> Sequence[Kernel]:
         """`run(x, weight, experts)` multiplies each tile of `x` `[tiles, R, K]` by its expert, into `[tiles, R, N]`.
 
         `experts` is int32 `[tiles]`. A tile whose expert is -1 is unused and may give anything.
@@ -111,7 +114,9 @@ class Backend(abc.ABC):
         """`run(x)` for float32 `x` `[M, K]`."""
         raise Declined(_XLA_FUSES)
 
-    def fused_matmul(self, x: jax.Array, weight: QArray, nonlinearity: Nonlinearity | None, may_round: bool) -> Kernel:
+    def fused_matmul(
+        self, x: jax.Array, weight: QArray, nonlinearity: Nonlinearity | None, may_round: MayRound
+    ) -> Kernel:
         """`run(x, residual, weight, bias)`: `residual`, unless None, plus the product after any `nonlinearity`."""
         raise Declined(_XLA_FUSES)
 

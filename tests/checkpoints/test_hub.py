@@ -92,6 +92,14 @@ def test_a_mirror_that_lags_behind_its_newest_commit(hub):
     assert load().origin.revision == commit_of("main")
 
 
+def test_a_hub_that_does_not_answer_is_asked_once(hub, monkeypatch):
+    hub.shutdown()
+    hub.server_close()
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: pytest.fail("It retries for 23 s."))
+    with pytest.raises(ModelNotFoundError, match="connection"):
+        load()
+
+
 def test_a_token_opens_a_private_model_and_is_kept_nowhere(hub, tmp_path):
     hub.token = TOKEN
     for wrong in (None, f"{TOKEN}2", f"{TOKEN}\n2"):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jquant_kernels.backend import Backend, Declined, Kernel
+from jquant_kernels.backend import Backend, Declined, Kernel, MayRound
 from jquant_kernels.cpu import layout
 from jquant_kernels.cpu.amx_matmul import AmxFeedForward, AmxMatmul
 from jquant_kernels.cpu.attention.amx import AmxAttention
@@ -66,7 +66,7 @@ class CpuBackend(Backend):
     def place(self, array: np.ndarray) -> jax.Array:
         return _ALLOCATOR.place(array)
 
-    def matmul(self, x: jax.Array, weight: QArray, dtype: np.dtype, may_round: bool) -> Sequence[Kernel]:
+    def matmul(self, x: jax.Array, weight: QArray, dtype: np.dtype, may_round: MayRound) -> Sequence[Kernel]:
         _require_float(dtype)
         plain, biased = (self._matmul(x, weight, may_round, has_bias=has_bias) for has_bias in (False, True))
 
@@ -75,10 +75,10 @@ class CpuBackend(Backend):
 
         return [Kernel(plain.name, run)]
 
-    def rounds_to_bfloat16(self, weight: QArray, rows: int) -> bool:
-        return self._has_tiles_for(_rows_per_matrix(weight, rows))
+    def rounds_to_bfloat16(self, weight: QArray, rows: int, tokens: int) -> bool:
+        return self._has_tiles_for(_rows_per_matrix(weight, rows // tokens if tokens <= _MOST_STEPS else rows))
 
-    def tiled_matmul(self, x: jax.Array, weight: QArray, may_round: bool) -> Sequence[Kernel]:
+    def tiled_matmul(self, x: jax.Array, weight: QArray, may_round: MayRound) -> Sequence[Kernel]:
         _require_float(x.dtype)
         handler = self._matmul(x, weight, may_round, has_bias=False)
 
@@ -132,7 +132,9 @@ class CpuBackend(Backend):
         handler = Activate(isa=self.isa, nonlinearity=nonlinearity)
         return Kernel(handler.name, handler)
 
-    def fused_matmul(self, x: jax.Array, weight: QArray, nonlinearity: Nonlinearity | None, may_round: bool) -> Kernel:
+    def fused_matmul(
+        self, x: jax.Array, weight: QArray, nonlinearity: Nonlinearity | None, may_round: MayRound
+    ) -> Kernel:
         _require_float32(x)
         plain = self._matmul(x, weight, may_round, has_bias=False)
         if nonlinearity is not None and (plain.inputs != "rounded" or weight.shape[-1] % layout.BLOCK):
@@ -213,7 +215,7 @@ class CpuBackend(Backend):
         kind = RoundedAttention if options.may_round and can_round and is_long else TiledAttention
         return kind(width=width, **shared)
 
-    def _matmul(self, x: jax.Array, weight: QArray, may_round: bool, *, has_bias: bool) -> Matmul:
+    def _matmul(self, x: jax.Array, weight: QArray, may_round: MayRound, *, has_bias: bool) -> Matmul:
         inputs: Literal["float", "rounded", "int8"] = "float"
         if x.dtype == jnp.int8 and weight.format.kind == "int":
             inputs = "int8"
@@ -227,7 +229,7 @@ class CpuBackend(Backend):
             "has_bias": has_bias,
             "is_stack": weight.ndim == 3,
         }
-        if may_round and x.dtype != jnp.int8 and self._has_tiles_for(rows):
+        if may_round is True and x.dtype != jnp.int8 and self._has_tiles_for(rows):
             return AmxMatmul(**shared)
         is_bulk = rows >= BULK_BANDS * most_rows
         height = self.isa.bulk_rows if is_bulk else min(most_rows, _power_of_two(rows))

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jquant_kernels import reference
-from jquant_kernels.backend import Backend, Declined, Kernel
+from jquant_kernels.backend import Backend, Declined, Kernel, MayRound
 from jquant_kernels.dispatch import fallbacks
 from jquant_kernels.dispatch.backends import unpack
 from jquant_kernels.keyvalues import AttentionOptions, KeyValues
@@ -33,7 +33,7 @@ class Call(abc.ABC):
 
     backend: BackendName
     operands: tuple[Any, ...]
-    may_round: bool = False
+    may_round: MayRound = False
     resident: ClassVar[int] = 1
 
     def abstract(self) -> Self:

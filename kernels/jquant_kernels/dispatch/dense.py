@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jquant_kernels import reference
+from jquant_kernels.backend import MayRound
 from jquant_kernels.dispatch import calls, selection
 from jquant_kernels.dispatch.backends import get_backend, resolve_backend, to_input_order, unpack
 from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_product, check_quantized
@@ -34,9 +35,8 @@ def matmul(
     Gradients reach `x` and `bias`, straight through any rounding of `x`.
 
     Args:
-        activations: "auto" lets CPU kernels round `x` to int8 in small groups, or `x` and the weight to bfloat16.
-            "bfloat16" allows only the second, and "float" neither. "int8" and "fp8" round each row of `x` on every
-            backend.
+        activations: "auto" lets CPU kernels round `x` to int8 in small groups, or `x` and the weight to bfloat16, and
+            "float" forbids that. "int8" and "fp8" round each row of `x` on every backend.
         input_scale: for "int8" and "fp8", one scale or one for each row `[..., 1]`, in place of the usual one.
     """
     check_quantized("weight", weight)
@@ -61,7 +61,7 @@ def matmul(
         x_scale = None
         if activations in ROUNDED_DTYPES:
             x, x_scale = reference.round_rows(x, ROUNDED_DTYPES[activations], input_scale)
-        operands, rounds = (x, weight, x_scale, bias), may_round(weight, activations, len(x))
+        operands, rounds = (x, weight, x_scale, bias), may_round(weight, activations, len(x), shape)
         return selection.run(calls.Matmul(backend=backend, operands=operands, dtype=dtype, may_round=rounds))
 
     def equivalent(x: jax.Array, _: jax.Array | None, weight: QArray, bias: jax.Array | None) -> jax.Array:
@@ -73,10 +73,11 @@ def matmul(
     return differentiated_as(batched_by_rows(kernel, 2), equivalent)(rows, input_scale, weight, bias).reshape(shape)
 
 
-def may_round(weight: QArray, activations: Activations, rows: int) -> bool:
-    if weight.layout.backend != "cpu":
+def may_round(weight: QArray, activations: Activations, rows: int, shape: tuple[int, ...]) -> MayRound:
+    """`shape` is that of the caller's input. With more than two axes, its second counts a sequence's tokens."""
+    if weight.layout.backend != "cpu" or activations != "auto":
         return False
-    return activations == "auto" or (activations == "bfloat16" and get_backend("cpu").rounds_to_bfloat16(weight, rows))
+    return get_backend("cpu").rounds_to_bfloat16(weight, rows, max(shape[1], 1) if len(shape) > 2 else 1) or "int8"
 
 
 @functools.partial(jax.jit, static_argnames=("transposed", "backend"))

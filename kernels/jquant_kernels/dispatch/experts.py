@@ -63,7 +63,7 @@ def _expert_matmul(
             tiles, scale = codes.astype(tiles.dtype) / 128, scale * 128
         operands, rounds = (
             (tiles, weight, tile_experts),
-            may_round(weight, activations, tiles.shape[0] * tiles.shape[1]),
+            may_round(weight, activations, tiles.shape[0] * tiles.shape[1], shape),
         )
         call = calls.TiledMatmul(backend=weight.layout.backend, operands=operands, may_round=rounds)
         return (selection.run(call) * scale).astype(tiles.dtype)

@@ -13,11 +13,11 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jquant_kernels import reference
-from jquant_kernels.backend import Backend, Declined, Kernel
+from jquant_kernels.backend import Backend, Declined, Kernel, MayRound
 from jquant_kernels.dispatch import calls, selection
 from jquant_kernels.dispatch.attention import append, check_append
 from jquant_kernels.dispatch.backends import get_backend, resolve_backend
-from jquant_kernels.dispatch.dense import ROUNDED_DTYPES, matmul, may_round
+from jquant_kernels.dispatch.dense import matmul, may_round
 from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_quantized
 from jquant_kernels.dispatch.transforms import Operation, batched_by_rows, differentiated_as
 from jquant_kernels.errors import OperandError
@@ -66,14 +66,15 @@ def fused_matmul(
 
     def stepwise(x: jax.Array, residual: jax.Array | None, weight: QArray, bias: jax.Array | None) -> jax.Array:
         x = x if nonlinearity is None else activate(x, nonlinearity, backend=backend).astype(x.dtype)
-        y = matmul(x, weight, bias, activations=activations)
+        y = _rows(matmul(_sequences(x, shape), weight, bias, activations=activations))
         return y if residual is None else residual + y
 
     def kernel(own: Backend) -> Kernel:
-        if weight.order is not None or activations in ROUNDED_DTYPES or result.dtype != x.dtype:
+        if weight.order is not None or activations not in ("auto", "float") or result.dtype != x.dtype:
             raise Declined("something else happens between the steps")
-        fused = own.fused_matmul(_rows(x), weight, nonlinearity, may_round(weight, activations, len(_rows(x))))
-        _require_kernel(_rows(x), weight, bias, activations)
+        rounds = may_round(weight, activations, len(_rows(x)), shape)
+        fused = own.fused_matmul(_rows(x), weight, nonlinearity, rounds)
+        _require_kernel(_rows(x), weight, bias, rounds)
         return fused
 
     rows = [_rows(x), None if residual is None else _rows(residual).astype(jnp.result_type(residual, x))]
@@ -95,20 +96,25 @@ def feed_forward(
 ) -> jax.Array:
     """`fused_matmul` of `matmul(x, up, up_bias)` and `down`, both with "auto" activations."""
 
-    def stepwise(x: jax.Array, residual: jax.Array | None, *layers: Any) -> jax.Array:
+    def in_steps(x: jax.Array, residual: jax.Array | None, *layers: Any) -> jax.Array:
         return fused_matmul(matmul(x, *layers[:2]), *layers[2:], nonlinearity=nonlinearity, residual=residual)
+
+    def stepwise(rows: jax.Array, residual: jax.Array | None, *layers: Any) -> jax.Array:
+        return _rows(in_steps(*jax.tree.map(lambda each: _sequences(each, x.shape), (rows, residual)), *layers))
 
     def kernel(own: Backend) -> Kernel:
         if up.layout != down.layout or up.order is not None or down.order is not None or result.dtype != x.dtype:
             raise Declined("something else happens between the steps")
+        if may_round(up, "auto", len(rows[0]), x.shape) is not True:
+            raise Declined("the steps would round otherwise")
         fused = own.feed_forward(rows[0], up, down, nonlinearity)
         for weight, bias in ((up, up_bias), (down, down_bias)):
-            _require_kernel(rows[0], weight, bias, "auto")
+            _require_kernel(jnp.empty((len(rows[0]), weight.shape[1]), x.dtype), weight, bias, True)
         return fused
 
     layers = (up, up_bias, down, down_bias)
     # The steps check the operands.
-    result = jax.eval_shape(stepwise, x, residual, *layers)
+    result = jax.eval_shape(in_steps, x, residual, *layers)
     rows: list[Any] = [_rows(x), None if residual is None else _rows(residual).astype(result.dtype)]
     return _fused(up.layout.backend, kernel, stepwise, rows, *layers).reshape(result.shape)
 
@@ -192,11 +198,16 @@ def _fused(name: str, find: Callable[[Backend], Kernel], stepwise: Operation, ro
     return differentiated_as(batched_by_rows(kernel, len(rows)), stepwise)(*rows, *shared)
 
 
-def _require_kernel(x: jax.Array, weight: QArray, bias: jax.Array | None, activations: Activations) -> None:
-    operands, rounds = (x, weight, None, bias), may_round(weight, activations, len(x))
+def _require_kernel(x: jax.Array, weight: QArray, bias: jax.Array | None, rounds: MayRound) -> None:
+    operands = (x, weight, None, bias)
     product = calls.Matmul(backend=weight.layout.backend, operands=operands, dtype=x.dtype, may_round=rounds)
     if selection.choose(product).kernel.name == selection.XLA:
         raise Declined("a tuning table leaves this product to XLA")
+
+
+def _sequences(rows: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Gives rows back the tokens of `shape`, on which `may_round` depends."""
+    return rows.reshape(-1, shape[1], rows.shape[1]) if len(shape) > 2 and rows.size else rows
 
 
 def _rows(x: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import numpy as np
 from jquant_kernels.errors import OperandError
 from jquant_kernels.qarray import QArray
 
-Activations: TypeAlias = Literal["auto", "bfloat16", "float", "int8", "fp8"]
+Activations: TypeAlias = Literal["auto", "float", "int8", "fp8"]
 
 
 def check_floats(**arrays: Any) -> None:

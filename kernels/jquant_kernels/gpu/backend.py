@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jquant_kernels.backend import Backend, Declined, Kernel
+from jquant_kernels.backend import Backend, Declined, Kernel, MayRound
 from jquant_kernels.gpu import attention, layout, lookup, tiles
 from jquant_kernels.gpu.matmul import matmul
 from jquant_kernels.gpu.target import Chip, Target, chip_of
@@ -40,7 +40,7 @@ class GpuBackend(Backend):
     def unpack(self, weight: QArray, rows: jax.Array | None = None) -> QArray:
         return layout.unpack(weight, rows)
 
-    def matmul(self, x: jax.Array, weight: QArray, dtype: np.dtype, may_round: bool) -> Sequence[Kernel]:
+    def matmul(self, x: jax.Array, weight: QArray, dtype: np.dtype, may_round: MayRound) -> Sequence[Kernel]:
         def run(
             problem: Problem,
             tiles: Tiles,
@@ -54,7 +54,7 @@ class GpuBackend(Backend):
 
         return self._matmuls(run, 1, x, weight, dtype)
 
-    def tiled_matmul(self, x: jax.Array, weight: QArray, may_round: bool) -> Sequence[Kernel]:
+    def tiled_matmul(self, x: jax.Array, weight: QArray, may_round: MayRound) -> Sequence[Kernel]:
         def run(problem: Problem, tiles: Tiles, x: jax.Array, weight: QArray, experts: jax.Array) -> jax.Array:
             return matmul(problem, tiles, x.dtype, x, weight, experts=experts)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jquant_kernels.backend import Backend, Declined, Kernel
+from jquant_kernels.backend import Backend, Declined, Kernel, MayRound
 from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 from jquant_kernels.qarray import QArray
 from jquant_kernels.tpu import layout
@@ -28,14 +28,14 @@ class TpuBackend(Backend):
     def unpack(self, weight: QArray, rows: jax.Array | None = None) -> QArray:
         return layout.unpack(weight, rows)
 
-    def matmul(self, x: jax.Array, weight: QArray, dtype: np.dtype, may_round: bool) -> Sequence[Kernel]:
+    def matmul(self, x: jax.Array, weight: QArray, dtype: np.dtype, may_round: MayRound) -> Sequence[Kernel]:
         chip = Chip.current(interpret=self.interpret)
         return [
             Kernel(plan.name, functools.partial(matmul, dtype=dtype, plan=plan, chip=chip))
             for plan in matmul_plans(x, weight, dtype, chip)
         ]
 
-    def tiled_matmul(self, x: jax.Array, weight: QArray, may_round: bool) -> Sequence[Kernel]:
+    def tiled_matmul(self, x: jax.Array, weight: QArray, may_round: MayRound) -> Sequence[Kernel]:
         chip = Chip.current(interpret=self.interpret)
         return [
             Kernel(plan.name, functools.partial(tiled_matmul, plan=plan, chip=chip))

@@ -58,15 +58,10 @@ def test_whole_numbers_stay_exact(rows):
     assert relative_error(kernels.matmul(x, kernels.pack(weight, "cpu")), expected) < checks.TOLERANCE["float32"]
 
 
-@pytest.mark.parametrize("rows", [15, 16])
-def test_bfloat16_activations_are_never_rounded_to_int8(rows):
-    weight, x = random_weight((70, 96), suite.INT8), np.array(checks.normal((rows, 96)))
-    # Beside this, int8 would lose the rest of its block.
+def test_a_weight_of_zero_ignores_a_huge_input():
+    weight, x = suite.with_whole_weights(random_weight((70, 96), suite.INT8)), np.zeros((16, 96), np.float32)
     x[:, 0], weight = 1e4, dataclasses.replace(weight, codes=np.where(np.arange(96), weight.codes, np.uint8(128)))
-    weight = suite.with_whole_weights(weight)
-    actual = kernels.matmul(x, kernels.pack(weight, "cpu"), activations="bfloat16")
-    tolerance = checks.TOLERANCE["bfloat16" if HAS_TILES and rows > 15 else "float32"]
-    assert relative_error(actual, reference.matmul(x, weight, None, None)) < tolerance
+    assert not np.asarray(kernels.matmul(x, kernels.pack(weight, "cpu"))).any()
 
 
 def test_a_row_that_is_not_finite_spoils_only_its_own_results():
@@ -94,6 +89,19 @@ def test_a_feed_forward_gives_what_its_steps_give(nonlinearity, biased):
 
     assert ("AmxFeedForward" in str(jax.make_jaxpr(fused)(x, residual))) == HAS_TILES
     np.testing.assert_array_equal(jax.vmap(fused)(x, residual), stepwise(x, residual))
+
+
+def test_a_few_tokens_of_each_row_get_the_bits_of_single_steps():
+    weight, x = kernels.pack(random_weight((32, 32), suite.INT8), "cpu"), checks.normal((3, 6, 32))
+    stack = kernels.pack(random_weight((1, 32, 32), suite.INT8), "cpu")
+
+    @jax.jit
+    def layers(x):
+        x = kernels.feed_forward(x, weight, weight, Nonlinearity("identity"), residual=x)
+        x = kernels.fused_matmul(x.astype(jnp.float16), weight, nonlinearity=Nonlinearity("relu")).astype(jnp.float32)
+        return kernels.expert_matmul(x, stack, jnp.zeros(x.shape[:2], jnp.int32))
+
+    np.testing.assert_array_equal(layers(x), np.concatenate([layers(x[:, [at]]) for at in range(6)], 1))
 
 
 def test_attention_with_large_scores_and_a_mask_in_the_bias(backend):
