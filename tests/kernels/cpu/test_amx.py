@@ -1,8 +1,6 @@
 """The matrix unit's kernels are compiled on every machine, and run on those that have one."""
 
 import dataclasses
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +10,7 @@ import pytest
 import jquant_kernels as kernels
 from jquant_kernels import AttentionOptions, KeyValues, Nonlinearity, reference
 from jquant_kernels.cpu import CpuBackend
-from jquant_kernels.cpu.codegen import ffi, isa, jit
+from jquant_kernels.cpu.codegen import amx, ffi, isa, jit
 from jquant_kernels.samples import random_weight, relative_error
 from tests.kernels import checks
 from tests.kernels.cpu import suite
@@ -39,13 +37,9 @@ def test_they_compile_anywhere(monkeypatch):
     assert names == ["AmxMatmul", "AmxFeedForward", "AmxAttention"]
 
 
-def test_a_process_that_may_not_use_tiles_takes_vectors():
-    script = """
-from jquant_kernels.cpu.codegen import amx, isa
-amx.is_permitted = lambda: False
-assert isa.Amx() not in isa.host_instruction_sets()
-"""
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=kernels.__path__[0] + "/..")
+def test_a_process_that_may_not_use_tiles_takes_vectors(monkeypatch):
+    monkeypatch.setattr(amx, "is_permitted", lambda: False)
+    assert isa.Amx() not in isa.host_instruction_sets.__wrapped__()
 
 
 @pytest.mark.parametrize("rows", [16, 17, 49, 600])

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jquant_kernels import JQuantError
 from jquant_kernels.cpu import CpuBackend
 from jquant_kernels.cpu.attention.spans import SpanAttention
 from jquant_kernels.cpu.codegen import isa, jit, pool
@@ -31,6 +32,14 @@ def test_narrower_sets(instruction_set):
     suite.check_each_kernel(backend)
     for format in checks.FORMATS[2::3]:
         suite.check_format(backend, format)
+
+
+def test_a_variable_picks_the_set(monkeypatch):
+    monkeypatch.setenv("JQUANT_ISA", "portable")
+    assert isa.host_instruction_sets.__wrapped__() == (isa.Portable(),)
+    monkeypatch.setenv("JQUANT_ISA", "sse9")
+    with pytest.raises(JQuantError, match=r"'sse9'.* only .*portable"):
+        isa.host_instruction_sets.__wrapped__()
 
 
 def test_every_half_has_its_value_without_a_conversion_instruction():

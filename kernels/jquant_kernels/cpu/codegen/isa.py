@@ -209,7 +209,7 @@ InstructionSet = Portable
 
 @functools.cache
 def host_instruction_sets() -> tuple[InstructionSet, ...]:
-    """Those that this processor runs, the fastest first."""
+    """Those that this processor runs, the fastest first, from the one that `JQUANT_ISA` names on."""
     if os.name != "posix" or Portable().architecture not in Portable.architectures:
         raise JQuantError("The CPU kernels run on x86-64 and Arm under Linux and macOS; use backend='reference'.")
     if platform.system() == "Darwin" and platform.machine() == "arm64":
@@ -217,7 +217,9 @@ def host_instruction_sets() -> tuple[InstructionSet, ...]:
         present = set(NeonDot.features)
     else:
         present = {name for name, is_present in llvm.get_host_cpu_features().items() if is_present}
-    if "amx-tile" in present and not amx.is_permitted():
-        present.remove("amx-tile")
     candidates = (kind() for kind in INSTRUCTION_SETS)
-    return tuple(isa for isa in candidates if isa.architecture in isa.architectures and present >= set(isa.features))
+    found = [isa for isa in candidates if isa.architecture in isa.architectures and present >= set(isa.features)]
+    names = [str(isa) for isa in found]
+    if (first := os.environ.get("JQUANT_ISA") or names[0]) not in names:
+        raise JQuantError(f"JQUANT_ISA is {first!r}, but this processor has only {', '.join(names)}.")
+    return tuple(isa for isa in found[names.index(first) :] if not isinstance(isa, Amx) or amx.is_permitted())
