@@ -5,6 +5,7 @@ a running softmax, and XLA merges their results.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -165,15 +166,10 @@ def attention(
 
 
 def _merge(peaks: jax.Array, totals: jax.Array, mixed: jax.Array) -> jax.Array:
-    """Joins the running softmaxes along axis 1, in one reduction, since XLA gives each its own launch."""
-
-    def join(first: Any, second: Any) -> tuple[jax.Array, ...]:
-        peak = jnp.maximum(first[0], second[0])
-        shares = jnp.exp2(first[0] - peak), jnp.exp2(second[0] - peak)
-        return peak, *(shares[0] * first[part] + shares[1] * second[part] for part in (1, 2))
-
-    starts = tuple(jnp.float32(value) for value in (_MASKED, 0, 0))
-    _, total, mixed = lax.reduce(tuple(jnp.broadcast_arrays(peaks, totals, mixed)), starts, join, (1,))
+    """Joins the running softmaxes along axis 1, element by element, since XLA gives each reduction its own launch."""
+    peak = functools.reduce(jnp.maximum, jnp.unstack(peaks, axis=1))
+    shares = jnp.exp2(peaks - peak[:, None])
+    total, mixed = (functools.reduce(jnp.add, jnp.unstack(shares * each, axis=1)) for each in (totals, mixed))
     # The peak itself adds 1 to the total, which is 0 only for an empty cache.
     return mixed / jnp.maximum(total, 1)
 
