@@ -20,7 +20,7 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from inspect import signature
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -30,8 +30,6 @@ from jax.extend.core import find_top_trace
 from jquant_kernels.disk_cache import DiskCache
 from jquant_kernels.dispatch import table
 from jquant_kernels.dispatch.backends import is_interpreted
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _OWN_PACKAGES = ("jquant", "jquant_kernels")
 _LIBRARIES = ("jax", "jaxlib", "flax", "llvmlite", "ml_dtypes", "numpy")
@@ -69,7 +67,7 @@ def take_turns() -> None:
     _takes_turns = True
 
 
-def jit(function: Function, **options: Any) -> Function:
+def jit[Function: Callable[..., Any]](function: Function, **options: Any) -> Function:
     """For a function at the top level of one of jquant's modules. `options` are those of `jax.jit`."""
     return cast(Function, _Program(function, options))
 

@@ -78,8 +78,7 @@ def test_the_shipped_schemes_get_pallas_kernels(backend, scheme):
     model = abstract_model("llama", scheme, backend)
     found = [call for call in selection.calls_of(generate, model, ids(PROMPT)) if not isinstance(call, calls.Append)]
     assert {type(call) for call in found} == {calls.Matmul, calls.Lookup, calls.Attention}
-    # Older versions of JAX cannot interpret Mosaic GPU.
-    for interpret in {False, backend == "tpu" or jax.__version_info__ >= (0, 11)}:
+    for interpret in (False, True):
         with kernels.interpreted() if interpret else contextlib.nullcontext():
             in_xla = [call for call in found if selection.choose(call).kernel.name == selection.XLA]
         assert [(type(call), call.operands[0].shape[1]) for call in in_xla] == [(calls.Attention, PROMPT)]

@@ -4,7 +4,6 @@ import dataclasses
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from benchmarks.cpu.contest import Data, Sample, Setting, Work
 from benchmarks.cpu.files import checkpoint, read_tokenizer
 from benchmarks.cpu.texts import paragraphs
 
-Searcher: TypeAlias = Callable[[np.ndarray, "BeamSearch"], list[list[int]]]
+type Searcher = Callable[[np.ndarray, BeamSearch], list[list[int]]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
-Unit: TypeAlias = Literal["tokens/s", "texts/s", "GB/s", "s", "MB"]
-Data: TypeAlias = Literal["text", "audio"]
+type Unit = Literal["tokens/s", "texts/s", "GB/s", "s", "MB"]
+type Data = Literal["text", "audio"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

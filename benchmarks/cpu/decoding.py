@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from benchmarks.cpu.contest import Sample, Setting, Unit, Work
 from benchmarks.cpu.files import checkpoint, read_tokenizer
 
 # Called with the newest tokens of the first row, once every row has them.
-Report: TypeAlias = Callable[[list[int]], None]
+type Report = Callable[[list[int]], None]
 # Any working model continues a count, so an engine that was set up wrongly shows in its text.
 COUNTING = ", ".join(map(str, range(1, 2000)))
 

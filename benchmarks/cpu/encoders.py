@@ -4,7 +4,6 @@ import dataclasses
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from benchmarks.cpu.contest import Data, Sample, Setting, Work
 from benchmarks.cpu.files import read_tokenizer
 from benchmarks.cpu.texts import mixed_texts
 
-Embedder: TypeAlias = Callable[[list[str]], np.ndarray]
+type Embedder = Callable[[list[str]], np.ndarray]
 # The peers get length-sorted batches of at most this many tokens, padding included.
 _PEER_TOKENS = 512
 

@@ -3,14 +3,14 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from benchmarks.cpu.contest import Setting
 from benchmarks.cpu.files import checkpoint, folder_for, kept, scheme_name
 
-Tensors: TypeAlias = dict[str, np.ndarray]
+type Tensors = dict[str, np.ndarray]
 
 # The shapes of Llama 3.2 3B.
 _LLAMA_3B: dict[str, Any] = {

@@ -4,7 +4,6 @@ import dataclasses
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from benchmarks.cpu.decoding import COUNTING
 from benchmarks.cpu.files import checkpoint, read_tokenizer
 
 # Scores every token but the first.
-Scorer: TypeAlias = Callable[[list[int]], np.ndarray]
+type Scorer = Callable[[list[int]], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,6 @@ import dataclasses
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
 import soundfile
@@ -17,7 +16,7 @@ import soxr
 from benchmarks.cpu.contest import Data, Sample, Setting, Work
 
 # Takes samples and the number of beams.
-Transcriber: TypeAlias = Callable[[np.ndarray, int], str]
+type Transcriber = Callable[[np.ndarray, int], str]
 _RATE = 16000
 
 

@@ -10,12 +10,12 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from benchmarks.cpu.contest import Row, Sample, Setting, System, Work
 
 # A sample for each round.
-Samples: TypeAlias = dict[System, list[Sample]]
+type Samples = dict[System, list[Sample]]
 
 # Systems that take turns are all in memory at once.
 _MOST_SYSTEMS = 8

@@ -1,14 +1,12 @@
 """Moves slots about in the buffers of several layers at once. In every array, rows are axis 0 and slots axis 2."""
 
-from typing import TypeAlias
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jquant_kernels import KeyValues
 
-Buffers: TypeAlias = dict[str, KeyValues]
+type Buffers = dict[str, KeyValues]
 
 _FORK_SLOTS = 8
 

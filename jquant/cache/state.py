@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jquant.cache.buffers import Buffers
 from jquant.cache.windows import Window
 from jquant.errors import InputError
 
-Rows: TypeAlias = ArrayLike | Sequence[int]
+type Rows = ArrayLike | Sequence[int]
 
 # The length of a row that has lost keys which it needs. It exceeds every capacity, so the row's results are NaN.
 _LOST = 2**30

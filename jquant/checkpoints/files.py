@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -20,8 +20,6 @@ from tqdm.asyncio import tqdm_asyncio
 from jquant.checkpoints import limits
 from jquant.checkpoints.staging import finish_replacing
 from jquant.errors import CheckpointError, ModelNotFoundError
-
-Content = TypeVar("Content")
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -112,7 +110,7 @@ class Files:
     @overload
     def read_json(self, name: str) -> dict[str, Any] | None: ...
     @overload
-    def read_json(self, name: str, kind: type[Content]) -> Content | None: ...
+    def read_json[Content](self, name: str, kind: type[Content]) -> Content | None: ...
     def read_json(self, name: str, kind: type = dict) -> Any:
         path = self.find(name)
         if path is None:

@@ -7,7 +7,7 @@ import math
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (gives NumPy the names of bfloat16 and the fp8 types)
 import numpy as np
@@ -46,7 +46,7 @@ class LazyWeight:
     decode: Callable[[int | None], HostWeight]
 
 
-Tensors: TypeAlias = Mapping[str, LazyTensor | LazyWeight]
+type Tensors = Mapping[str, LazyTensor | LazyWeight]
 
 
 def open_safetensors(path: Path, digest: str | None = None) -> dict[str, LazyTensor]:

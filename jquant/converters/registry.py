@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from jquant import specs
 from jquant.checkpoints.configs import with_defaults
@@ -40,7 +40,7 @@ class Checkpoint:
     tensors: Source
 
 
-Converter: TypeAlias = Callable[[Checkpoint], Conversion]
+type Converter = Callable[[Checkpoint], Conversion]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,6 @@ whole in floats.
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
@@ -29,8 +28,8 @@ class Computed:
     operands: tuple["Rule", ...]
 
 
-Rule: TypeAlias = str | Fused | Computed
-Rules: TypeAlias = dict[str, Rule]
+type Rule = str | Fused | Computed
+type Rules = dict[str, Rule]
 
 
 def evaluate(rule: Rule, source: Source) -> Iterator[Linear]:

@@ -13,7 +13,7 @@ from jquant.models import Transformer
 
 NO_TARGET = -1
 
-Tokens = Sequence[int]
+type Tokens = Sequence[int]
 
 
 @jax.tree_util.register_dataclass

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import jax
 
@@ -27,7 +27,7 @@ from jquant.quantization import SchemeLike
 from jquant.sharding import MeshLike
 
 # A scheme or its name, "none" for no quantization, or the folder or Hub name of a quantized checkpoint.
-Version: TypeAlias = str | os.PathLike[str] | SchemeLike
+type Version = str | os.PathLike[str] | SchemeLike
 
 _UNQUANTIZED = "none"
 

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,8 +18,8 @@ from jquant.models import Transformer
 from jquant.models.validation import ArrayLike, check_length, text_inputs
 
 # Token ids, or one prompt's inputs by name, without a batch axis.
-Prompt: TypeAlias = ArrayLike | Mapping[str, ArrayLike]
-Tokens: TypeAlias = tuple[int, ...]
+type Prompt = ArrayLike | Mapping[str, ArrayLike]
+type Tokens = tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

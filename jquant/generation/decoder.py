@@ -1,7 +1,7 @@
 """One model's part in a request, and the filling of its cache from the host."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,6 @@ from jquant.generation.steps import Weights
 from jquant.models import Output
 from jquant.models.io import StackInputs
 from jquant_kernels import BackendName
-
-Tree = TypeVar("Tree")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,7 +61,7 @@ class Decoder:
         return cache
 
 
-def placed(tree: Tree, cache: Cache) -> Tree:
+def placed[Tree](tree: Tree, cache: Cache) -> Tree:
     """Whole on the cache's devices: arrays from the host and results of a program would each get their own program."""
     where = cache.lengths.sharding if cache.lengths.committed else None
     if not isinstance(where, jax.NamedSharding):

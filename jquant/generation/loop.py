@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,6 @@ from jquant.generation.search import Progress, Search
 from jquant.models import Transformer
 from jquant.models.io import StackInputs
 from jquant_kernels import KeyValues
-
-Caches = TypeVar("Caches")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -56,7 +53,7 @@ class Loop:
         seats = self.active(progress).any(-1)
         return seats.any() if self.began is None else seats.any() & (seats == self.began).all()
 
-    def repeat(
+    def repeat[Caches](
         self,
         turn: Callable[[tuple[Caches, Progress]], tuple[Caches, Progress]],
         state: tuple[Caches, Progress],

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jquant.generation.options import Options
 from jquant.generation.sampling import Sampler
 
 # Takes and returns float32 `[R, V]`.
-LogitsProcessor: TypeAlias = Callable[[History, jax.Array], jax.Array]
+type LogitsProcessor = Callable[[History, jax.Array], jax.Array]
 
 _LAST_STEP = np.iinfo(np.int32).max
 

@@ -186,13 +186,13 @@ def _rows(cache: Cache, rows: Any) -> Cache:
 
 
 @programs.jit
-def _gather(states: jax.Array, rows: jax.Array, columns: jax.Array) -> jax.Array:
+def _gather(states: jax.Array, rows: ArrayLike, columns: ArrayLike) -> jax.Array:
     """A program of its own, so that the head compiles once for all shapes of batch."""
     return states[rows, columns]
 
 
 @programs.jit
-def _answer(model: Transformer, states: jax.Array, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _answer(model: Transformer, states: jax.Array, tokens: ArrayLike) -> tuple[jax.Array, jax.Array]:
     logits = logits_of(model, states)
     total = jax.nn.logsumexp(logits, 1)
     logprobs = jnp.where(jnp.isfinite(total), pick(logits, tokens[:, None])[:, 0] - total, jnp.nan)

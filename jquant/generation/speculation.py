@@ -6,7 +6,6 @@ it picked the guess. So guesses decide how many passes are needed, and never whi
 
 import dataclasses
 import functools
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +63,7 @@ class Assistant:
     weights: Weights
 
 
-Drafter: TypeAlias = Lookup | Assistant
+type Drafter = Lookup | Assistant
 
 
 @functools.partial(programs.jit, static_argnames="turns", donate_argnames="caches")

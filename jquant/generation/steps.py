@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from jquant.generation.loop import Loop
 from jquant.generation.search import Progress, Search
 from jquant.models import Output, Transformer
 from jquant.models.io import StackInputs
-
-Tree = TypeVar("Tree")
 
 
 @jax.tree_util.register_dataclass
@@ -102,7 +100,7 @@ def grow_memory(cache: Cache, capacity: int) -> Cache:
 
 
 @functools.partial(programs.jit, static_argnames=("seats", "copies", "capacity"))
-def open_seats(
+def open_seats[Tree](
     caches: tuple[Cache, ...], state: Tree, *, seats: int, copies: int, capacity: int
 ) -> tuple[tuple[Cache, ...], Tree]:
     """The caches and the state of a queue, from those of one prompt."""
@@ -119,7 +117,7 @@ def seat_cache(cache: Cache, new: Cache, seat: ArrayLike, *, copies: int) -> Cac
 
 
 @functools.partial(programs.jit, donate_argnames="state")
-def seat_state(state: Tree, new: Tree, seat: ArrayLike) -> Tree:
+def seat_state[Tree](state: Tree, new: Tree, seat: ArrayLike) -> Tree:
     return jax.tree.map(lambda leaf, value: leaf.at[seat].set(value), state, new)
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -27,8 +26,7 @@ from jquant.quantization.rounding import Rows
 from jquant_kernels import BackendName, QArray
 
 # Changes some rows of a layer before they are quantized.
-Adjustment: TypeAlias = Callable[[Linear], Linear]
-_AnyLinear = TypeVar("_AnyLinear", bound=Linear | UnreadLinear)
+type Adjustment = Callable[[Linear], Linear]
 _UNGUIDED = Guide()
 
 
@@ -157,7 +155,7 @@ def _lazy_parts(rule: Rule, source: Source) -> Iterator[Linear | UnreadLinear]:
         yield from [source.lazy_linear(rule)] if isinstance(rule, str) else evaluate(rule, source)
 
 
-def _checked(linear: _AnyLinear, shape: tuple[int, ...], layer: Layer) -> _AnyLinear:
+def _checked[AnyLinear: Linear | UnreadLinear](linear: AnyLinear, shape: tuple[int, ...], layer: Layer) -> AnyLinear:
     if linear.shape != shape:
         raise CheckpointError(f"{linear.name} has shape {linear.shape}, output first, but the config implies {shape}.")
     is_in_parts = isinstance(linear.weight, Composite) and len(linear.weight.parts) > 1

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from jquant import specs
 from jquant.checkpoints import formats
@@ -30,8 +30,8 @@ class TorchModel(Protocol):
     def state_dict(self) -> Mapping[str, Any]: ...
 
 
-Location: TypeAlias = str | os.PathLike[str]
-ModelSource: TypeAlias = Location | TorchModel | Mapping[str, Any]
+type Location = str | os.PathLike[str]
+type ModelSource = Location | TorchModel | Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,14 +1,13 @@
 """What goes into a stack and what comes out of a model."""
 
 import dataclasses
-from typing import TypeAlias
 
 import jax
 
 from jquant.cache import Cache
 
 # All cross-attention heads, none, or these (layer, head) pairs.
-HeadChoice: TypeAlias = bool | tuple[tuple[int, int], ...]
+type HeadChoice = bool | tuple[tuple[int, int], ...]
 
 
 @jax.tree_util.register_dataclass

@@ -1,7 +1,6 @@
 """A front end and its blocks: an encoder or a decoder."""
 
 from collections.abc import Iterator
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +23,6 @@ from jquant.nn.placement import on_mesh
 from jquant.nn.positions import RelativeBuckets, slot_distances
 from jquant_kernels import BackendName
 
-Body = TypeVar("Body", bound=nnx.Module)
-
 
 class Stack(nnx.Module):
     def __init__(self, spec: specs.StackSpec, vocabulary: specs.Vocabulary | None) -> None:
@@ -37,7 +34,7 @@ class Stack(nnx.Module):
         self.projection = None if projected is None else Dense(spec.width, projected, use_bias=False)
         self.downsampler = None if spec.downsampler is None else Downsampler(spec.downsampler, spec.width)
 
-    def bodies(self, kind: type[Body]) -> Iterator[Body]:
+    def bodies[Body: nnx.Module](self, kind: type[Body]) -> Iterator[Body]:
         for block in self.blocks:
             for branch in block.spec.branches:
                 if isinstance(body := getattr(block, branch.name), kind):

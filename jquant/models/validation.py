@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jquant.errors import InputError
 from jquant.models.io import HeadChoice, StackInputs
 
 # A NumPy or JAX array, or nested lists.
-ArrayLike: TypeAlias = Any
+type ArrayLike = Any
 
 
 def is_traced(*values: Any) -> bool:

@@ -1,7 +1,7 @@
 """The leaves of a model: modules that hold one weight and perhaps a bias."""
 
 from collections.abc import Iterator
-from typing import ClassVar, Literal, NoReturn, TypeAlias
+from typing import ClassVar, Literal, NoReturn
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from jquant.nn.weights import Composite, HostWeight, Weight, map_matrices, parts
 from jquant_kernels import BackendName, QArray
 from jquant_kernels.dispatch.backends import packed
 
-Role: TypeAlias = Literal["dense", "embedding", "head"]
+type Role = Literal["dense", "embedding", "head"]
 
 
 class QParam(nnx.Variable[QArray | Composite]):

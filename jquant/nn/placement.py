@@ -2,14 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, Protocol, cast
 
 import jax
 import numpy as np
 
 from jquant.nn.weights import HostWeight, Weight
-
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Placement(Protocol):
@@ -43,7 +41,7 @@ class LayerPlacement(Placement, Protocol):
     def describe(self) -> str: ...
 
 
-def on_mesh(method: Method) -> Method:
+def on_mesh[Method: Callable[..., Any]](method: Method) -> Method:
     """Marks a way into a module. Its arrays, and those of its result, lead with the batch."""
 
     @functools.wraps(method)

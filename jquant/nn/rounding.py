@@ -1,7 +1,7 @@
 """The rounding of activations that a checkpoint declares. Values come back as floats, on the grid."""
 
 import dataclasses
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,10 @@ from jax import lax
 from jquant.errors import SchemeError
 from jquant_kernels.bits import AnyArray
 
-Grid: TypeAlias = Literal[
+Grid = Literal[
     "int4", "uint4", "uint7", "int8", "uint8", "float4_e2m1fn", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"
 ]
-RangeRule: TypeAlias = Literal["symmetric", "asymmetric", "power_of_two", "microscaling"]
+RangeRule = Literal["symmetric", "asymmetric", "power_of_two", "microscaling"]
 
 _MANTISSA_BITS = 23
 _EXPONENT_MASK = 0xFF << _MANTISSA_BITS
@@ -65,7 +65,7 @@ class DynamicRounding:
             raise SchemeError(f"group_size is {self.group_size!r}; use a positive int, and none with per_tensor.")
 
 
-Rounding: TypeAlias = StaticRounding | DynamicRounding
+type Rounding = StaticRounding | DynamicRounding
 
 
 def rounded(x: jax.Array, rounding: Rounding | None) -> jax.Array:

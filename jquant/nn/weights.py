@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -45,8 +45,8 @@ class Composite:
         return tuple(shape)
 
 
-Weight: TypeAlias = np.ndarray | jax.Array | QArray | Composite
-HostWeight: TypeAlias = np.ndarray | QArray | Composite
+type Weight = np.ndarray | jax.Array | QArray | Composite
+type HostWeight = np.ndarray | QArray | Composite
 
 
 def parts_of(weight: Weight) -> tuple[Part, ...]:

@@ -15,7 +15,7 @@ from jquant.nn.dense import Matrix
 from jquant.nn.inspection import verify_kernels
 from jquant.nn.layer import Layer, layers, weight_bytes
 from jquant.quantization.calibration import calibrate, guides
-from jquant.quantization.foreign import Model, adopted
+from jquant.quantization.foreign import adopted
 from jquant.quantization.install import install
 from jquant.quantization.recipes import Recipe
 from jquant.quantization.rounding import quantize_array
@@ -26,7 +26,7 @@ from jquant.sharding import MeshLike, place_modules, resolve_mesh
 _log = logging.getLogger(__name__)
 
 
-def quantize(
+def quantize[Model: nnx.Module](
     model: Model,
     scheme: SchemeLike,
     *,
@@ -83,7 +83,9 @@ def quantize(
     return model
 
 
-def to(model: Model, *, backend: str | None = None, mesh: MeshLike | EllipsisType | None = ...) -> Model:
+def to[Model: nnx.Module](
+    model: Model, *, backend: str | None = None, mesh: MeshLike | EllipsisType | None = ...
+) -> Model:
     """A copy of the model with the same weights, packed for another backend or spread over another mesh.
 
     What is not given stays as it is. `mesh=None` brings the model to one device.

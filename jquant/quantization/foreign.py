@@ -1,7 +1,7 @@
 """Puts jquant's layers in the place of Flax's, in anybody's model."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,6 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jquant.nn.dense import Dense, Embed
-
-Model = TypeVar("Model", bound=nnx.Module)
 
 
 class GeneralDense(Dense):
@@ -28,7 +26,7 @@ class GeneralDense(Dense):
         return y if out_sharding is None else jax.sharding.reshard(y, out_sharding)
 
 
-def adopted(model: Model) -> Model:
+def adopted[Model: nnx.Module](model: Model) -> Model:
     """A copy of the model that shares its arrays.
 
     Subclasses and layers with a `dot_general` of their own stay, since they may compute something else. So do layers

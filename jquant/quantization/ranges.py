@@ -10,7 +10,7 @@ from jax import lax
 from jquant.quantization.grids import divided, half, limits, nearest_level, reciprocal
 from jquant.quantization.recipes import Extremes, HalfExtremes, PowerOfTwo, Recipe
 
-Fit = tuple[jax.Array, jax.Array | None]
+type Fit = tuple[jax.Array, jax.Array | None]
 
 
 def fit_ranges(groups: jax.Array, importance: jax.Array, low: jax.Array, high: jax.Array, recipe: Recipe) -> Fit:

@@ -1,7 +1,7 @@
 """How one matrix is stored, and what is rounded around it."""
 
 import dataclasses
-from typing import Literal, Self, TypeAlias, get_args
+from typing import Literal, Self, get_args
 
 import numpy as np
 
@@ -38,7 +38,7 @@ class HalfExtremes:
     """`Extremes()` with a shift, but on a float16 matrix each operation is rounded to float16, as in DeepSpeed."""
 
 
-Ranges: TypeAlias = Search | Extremes | HalfExtremes | PowerOfTwo
+Ranges = Search | Extremes | HalfExtremes | PowerOfTwo
 
 
 @dataclasses.dataclass(frozen=True)

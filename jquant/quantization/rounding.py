@@ -31,7 +31,7 @@ _FLOAT16_SCALES = (2.0**-16, 65504.0)
 # As a share of the median: an input that was silent in the data may not be so later.
 _LEAST_IMPORTANCE = 0.05
 
-Bounds = tuple[np.float32, np.float32] | None
+type Bounds = tuple[np.float32, np.float32] | None
 
 
 class Rows(Protocol):
@@ -151,10 +151,10 @@ def _round(
         for output, result in zip(outputs, results, strict=True):
             if output is not None:
                 output[start : start + result.shape[0]] = np.asarray(result)[: count - start]
-        largest = np.maximum(largest, np.asarray(slab_largest))
+        largest = float(np.maximum(largest, np.asarray(slab_largest)))
     assert outputs is not None
     codes, scale, zero = outputs
-    return codes, scale, zero, float(largest)
+    return codes, scale, zero, largest
 
 
 def _round_slabs(

@@ -4,7 +4,7 @@ import dataclasses
 import fnmatch
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from flax import nnx
 
@@ -27,9 +27,9 @@ class ByWidth:
             raise SchemeError("ByWidth needs a positive whole `multiple`, and recipes for `then` and `otherwise`.")
 
 
-Choice: TypeAlias = Recipe | ByWidth | None
+Choice = Recipe | ByWidth | None
 # For each layer's path, the checkpoint's tensors that it is made from.
-Sources: TypeAlias = Mapping[str, Sequence[str]]
+type Sources = Mapping[str, Sequence[str]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,7 +63,7 @@ class Equalization:
             raise SchemeError(f"Equalization's power is {self.power}; use a value from 0 to 0.5.")
 
 
-Smoothing: TypeAlias = Equalization | SmoothQuant | AWQ
+Smoothing = Equalization | SmoothQuant | AWQ
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from jquant.errors import SchemeError
 from jquant.quantization.peers import from_config
@@ -18,7 +18,7 @@ class Config(Protocol):
     def to_dict(self) -> dict[str, Any]: ...
 
 
-SchemeLike: TypeAlias = str | Scheme | Config | Mapping[str, Any]
+type SchemeLike = str | Scheme | Config | Mapping[str, Any]
 
 # Tables hold whole numbers, which kernels look up as bytes. This one was fitted by Lloyd's algorithm to groups of 32
 # draws from Student's t (8 degrees of freedom). On trained weights its squared error is a fifth below even steps'.

@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -114,7 +113,8 @@ class Columns:
             return np.concatenate(shards, axis=-1).take(columns, axis=-1)  # type: ignore[arg-type]
         order = None
         if self.is_reordered:
-            taken = np.concatenate([matrix.order for matrix in matrices], axis=-1).take(columns, axis=-1)
+            orders = [np.asarray(matrix.order) for matrix in matrices]
+            taken = np.concatenate(orders, axis=-1).take(columns, axis=-1)
             order = self.inputs.features.ravel()[taken].astype(np.int32)
         blocks = places(np.array(self.stored.blocks), -(-size // self.stored.width))
         return self._with_blocks(matrices, blocks, size, order)
@@ -141,7 +141,7 @@ class Columns:
         return dataclasses.replace(matrices[0], codes=codes, scale=scale, zero=zero, order=order, shape=shape)
 
 
-Cut: TypeAlias = Whole | Rows | Columns
+type Cut = Whole | Rows | Columns
 
 
 def fused_rows(sections: Sequence[Share], padding: int = PADDING) -> np.ndarray:

@@ -4,14 +4,13 @@ import dataclasses
 import math
 import re
 from collections.abc import Mapping
-from typing import TypeAlias
 
 import jax
 from jax.sharding import AxisType, Mesh
 
 from jquant.errors import InputError
 
-MeshLike: TypeAlias = Mesh | Mapping[str, int] | str
+type MeshLike = Mesh | Mapping[str, int] | str
 
 # From the axis that exchanges least to the one that needs the fastest links, which neighbouring devices have.
 _AXES = ("data", "fsdp", "model", "tensor")

@@ -1,11 +1,11 @@
 """The layers of a block and their residual wiring."""
 
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from jquant.specs.base import Spec
 from jquant.specs.positions import AttentionPosition
 
-Activation: TypeAlias = Literal["gelu", "gelu_tanh", "relu", "silu", "tanh", "identity"]
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "tanh", "identity"]
 
 
 class LayerNorm(Spec):
@@ -17,7 +17,7 @@ class RMSNorm(Spec):
     epsilon: float
 
 
-Norm: TypeAlias = LayerNorm | RMSNorm
+Norm = LayerNorm | RMSNorm
 
 
 class SelfAttention(Spec):
@@ -93,7 +93,7 @@ class GatedConvolution(Spec):
     norm: Norm
 
 
-Body: TypeAlias = SelfAttention | CrossAttention | FeedForward | Experts | GatedConvolution
+Body = SelfAttention | CrossAttention | FeedForward | Experts | GatedConvolution
 
 
 class Branch(Spec):

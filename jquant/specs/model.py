@@ -1,6 +1,6 @@
 """Front ends, stacks, heads and the whole model."""
 
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from jquant.specs.base import Spec
 from jquant.specs.blocks import Activation, BlockSpec, FeedForward, Norm, SelfAttention
@@ -71,7 +71,7 @@ class Features(Spec):
     norm: Norm
 
 
-Frontend: TypeAlias = Tokens | Spectrogram | Waveform | Features
+Frontend = Tokens | Spectrogram | Waveform | Features
 
 
 class Downsampler(Spec):
@@ -165,7 +165,7 @@ class Pooler(Spec):
     transform: Transform
 
 
-Head: TypeAlias = LanguageHead | Classifier | Spans | Pooler
+Head = LanguageHead | Classifier | Spans | Pooler
 
 
 class ModelSpec(Spec):

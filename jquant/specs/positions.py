@@ -1,7 +1,5 @@
 """How a model knows where a token stands."""
 
-from typing import TypeAlias
-
 from jquant.specs.base import Spec
 
 
@@ -68,5 +66,5 @@ class Sinusoids(Spec):
     size: int | None = None
 
 
-AttentionPosition: TypeAlias = Rotary | Alibi | RelativeBuckets | RelativeKeys
-InputPosition: TypeAlias = LearnedPositions | Sinusoids
+AttentionPosition = Rotary | Alibi | RelativeBuckets | RelativeKeys
+InputPosition = LearnedPositions | Sinusoids

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 from jquant_kernels.qarray import QArray
 from jquant_kernels.rowwise import Nonlinearity, Normalization, Rotation
 
-MayRound: TypeAlias = bool | Literal["int8"]
+type MayRound = bool | Literal["int8"]
 
 _XLA_FUSES = "XLA fuses this well"
 

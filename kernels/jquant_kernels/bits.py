@@ -1,12 +1,12 @@
 """Little-endian bit streams along the last axis, for NumPy and JAX arrays alike."""
 
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 # A NumPy array on the host or a JAX array, traced or not. Packing code takes both and returns the same kind.
-AnyArray: TypeAlias = Any
+type AnyArray = Any
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -1,7 +1,7 @@
 """The one quantized array type and its portable layout."""
 
 import dataclasses
-from typing import Literal, Protocol, TypeAlias, get_args
+from typing import Literal, Protocol, get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,8 @@ import numpy as np
 from jquant_kernels.bits import AnyArray, pack_bits
 from jquant_kernels.errors import OperandError
 
-CodeKind: TypeAlias = Literal["int", "table", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"]
-BackendName: TypeAlias = Literal["cpu", "gpu", "tpu", "reference"]
+CodeKind = Literal["int", "table", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"]
+BackendName = Literal["cpu", "gpu", "tpu", "reference"]
 
 _INTEGER_BITS = (2, 3, 4, 5, 6, 8, 16)
 TABLE_SIZE = 16

@@ -1,13 +1,13 @@
 """What a model does to each row between its products: norms, activations and rotations."""
 
 import dataclasses
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 
 import jax
 
 from jquant_kernels.errors import OperandError
 
-FunctionName: TypeAlias = Literal["gelu", "gelu_tanh", "relu", "silu", "tanh", "identity"]
+FunctionName = Literal["gelu", "gelu_tanh", "relu", "silu", "tanh", "identity"]
 
 
 @jax.tree_util.register_dataclass

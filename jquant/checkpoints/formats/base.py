@@ -18,7 +18,7 @@ from jquant_kernels import QArray, QFormat
 from jquant_kernels.bits import packed_width
 
 Size = Annotated[int, pydantic.Field(ge=1, le=1 << 24)]
-Shape = tuple[int | None, ...]
+type Shape = tuple[int | None, ...]
 
 
 class Settings(pydantic.BaseModel, frozen=True, defer_build=True):

@@ -18,7 +18,8 @@ def _experts(config: Any, hidden: int, *, renormalize: bool) -> specs.Experts:
 
 
 def _rules(checkpoint: Checkpoint, module: str, gate: str, up: str, down: str) -> Rules:
-    config, rules = checkpoint.config, Rules(router="gate")
+    config = checkpoint.config
+    rules: Rules = {"router": "gate"}
     layers = range(config.num_hidden_layers)
     if any(f"layers.{index}.{module}.experts.gate_up_proj" in checkpoint.tensors for index in layers):
         rules |= {"up": stacked_experts("experts.gate_up_proj"), "down": stacked_experts("experts.down_proj")}

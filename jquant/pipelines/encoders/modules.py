@@ -3,7 +3,7 @@
 import dataclasses
 import posixpath
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import scipy
@@ -12,7 +12,7 @@ from jquant.checkpoints.shards import open_tensors
 from jquant.errors import CheckpointError, UnsupportedModelError
 from jquant.pipelines.encoders.reading import Reading
 
-Step: TypeAlias = Callable[[np.ndarray], np.ndarray]
+type Step = Callable[[np.ndarray], np.ndarray]
 
 _ACTIVATIONS: dict[str, Step] = {
     "Identity": lambda x: x,

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,9 +17,9 @@ from jquant.pipelines.batching import Batch, batches
 from jquant.pipelines.encoders import packing
 from jquant.pipelines.encoders.flattening import FlatModel
 
-Pair: TypeAlias = tuple[str, str]
+type Pair = tuple[str, str]
 # Reading these waits for a batch that has been started.
-_Results: TypeAlias = Iterator[tuple[int, np.ndarray]]
+type _Results = Iterator[tuple[int, np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

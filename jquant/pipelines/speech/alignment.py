@@ -10,7 +10,7 @@ from jquant import specs
 from jquant.errors import CheckpointError
 from jquant.pipelines.scripts import is_punctuation, starts_unspaced
 
-Heads = tuple[tuple[int, int], ...]
+type Heads = tuple[tuple[int, int], ...]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

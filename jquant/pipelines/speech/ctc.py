@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,7 @@ class FrameTranscription(Transcription):
         labels: list[list[int]] = [[] for _ in recordings]
         samples = [0] * len(recordings)
         with self.progress_bar(math.ceil(sum(audio.seconds for audio in recordings)), "s") as bar:
-            while group := list(itertools.islice(chunks, self.batch_size)):
+            for group in itertools.batched(chunks, self.batch_size):
                 for chunk, new in zip(group, self._label(group), strict=True):
                     splice(labels[chunk.recording], new, chunk.start // self._samples_per_label)
                     bar.update((chunk.stop - samples[chunk.recording]) // self.rate)
@@ -100,7 +100,7 @@ class FrameTranscription(Transcription):
                 return
             cursor.advance(step)
 
-    def _label(self, chunks: list[_Chunk]) -> list[np.ndarray]:
+    def _label(self, chunks: Sequence[_Chunk]) -> list[np.ndarray]:
         """The likeliest label of each frame of each chunk."""
         values, labels = [chunk.values for chunk in chunks], {}
         name, unit = ("input_values", self._samples_per_frame) if values[0].ndim == 1 else ("input_features", 1)

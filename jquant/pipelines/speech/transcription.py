@@ -1,14 +1,14 @@
 """What the two kinds of speech model share."""
 
 import abc
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from jquant.errors import InputError
 from jquant.pipelines.base import Pipeline, as_items
 from jquant.pipelines.speech.audio import Audio, is_audio, open_audio
 from jquant.pipelines.speech.transcript import Transcript
 
-Timestamps: TypeAlias = Literal["segment", "word"] | None
+type Timestamps = Literal["segment", "word"] | None
 
 
 class Transcription(Pipeline, abc.ABC):

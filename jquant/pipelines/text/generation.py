@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jinja2
@@ -22,9 +22,9 @@ from jquant.pipelines.text.languages import Direction
 from jquant.pipelines.text.stopping import StopFilter
 
 # A text, or a conversation as messages with a role and content.
-Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
+type Prompt = str | Sequence[Mapping[str, Any]]
 # A prompt, or a mapping of "prompt" and of options for it alone.
-Item: TypeAlias = Prompt | Mapping[str, Any]
+type Item = Prompt | Mapping[str, Any]
 
 _DEFAULT_NEW_TOKENS = 256
 # transformers wrote this default into many configs, where it is nobody's choice.

@@ -20,7 +20,7 @@ from jquant.quantization.calibration.steps import Flow, Run, observe, steps
 from jquant.quantization.rounding import Rows
 from jquant_kernels import QArray
 
-Read = Callable[[str], tuple[HostWeight | Rows, np.ndarray | None]]
+type Read = Callable[[str], tuple[HostWeight | Rows, np.ndarray | None]]
 
 
 def probe(model: Transformer, read: Read, tokens: int) -> dict[str, np.ndarray]:

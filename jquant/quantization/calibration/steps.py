@@ -47,7 +47,7 @@ class Seen:
 
 
 # Hashable, and equal for like steps.
-Run = Callable[[Any, Flow], Flow]
+type Run = Callable[[Any, Flow], Flow]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

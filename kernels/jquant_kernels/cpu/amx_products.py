@@ -34,7 +34,7 @@ _LAG = 2
 _ROUNDING = 1 + 0.36 * 2**-7
 
 # Takes a band, a strip, the band's sums `[SIDE, SIDE]`, and the first and the end of the rows to write.
-Write = Callable[[Value, Value, Pointer, tuple[Value, Value]], None]
+type Write = Callable[[Value, Value, Pointer, tuple[Value, Value]], None]
 
 
 def longest_chunk(blocks: Value) -> Value:

@@ -29,7 +29,7 @@ _BLOCKS_ROUNDED_PER_TASK = 512
 _CHAINS = 4
 
 # Takes a block's number, its part of each panel, and the totals `[row][panel]`; gives the new totals.
-Accumulate = Callable[[Value, Sequence[Block], Grid], Grid]
+type Accumulate = Callable[[Value, Sequence[Block], Grid], Grid]
 
 
 class Rows:

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax import lax
 from jquant_kernels.tpu.chip import SUBLANES, dot
 from jquant_kernels.tpu.unpacking import Block, Ref, spans
 
-Variant: TypeAlias = Literal["spread", "sums", "weights"]
+type Variant = Literal["spread", "sums", "weights"]
 
 # Inputs in one product where the groups leave a choice: a multiple of every matrix unit's side.
 SPAN = 512

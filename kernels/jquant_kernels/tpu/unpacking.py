@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,10 @@ from jquant_kernels.qarray import TABLE_SIZE, QArray
 from jquant_kernels.tpu.chip import FIRST, LANES, SUBLANES, Chip
 from jquant_kernels.tpu.layout import STRIP, Geometry
 
-Ref: TypeAlias = Any
-Decoder: TypeAlias = Callable[[jax.Array], jax.Array]
+type Ref = Any
+type Decoder = Callable[[jax.Array], jax.Array]
 # What a table is gathered along: 128 lanes, two registers of 8 sublanes, or the 32 bytes of a lane.
-TableGather: TypeAlias = Literal["lanes", "sublanes", "bytes"]
+type TableGather = Literal["lanes", "sublanes", "bytes"]
 
 # The bfloat16 128, whose last bit is worth 1: a field ORed into it is converted for free.
 _FIELD_OFFSET, _FIELD_OFFSET_BITS = 128, 0x4300_4300
@@ -60,8 +60,7 @@ def weight_specs(weight: QArray, block_k: int, block_n: int, index: Callable[...
 def table_gathers(chip: Chip) -> list[TableGather]:
     """The gathers that the chip has, the best guess first."""
     gathers: list[TableGather] = ["sublanes", "lanes"] if chip.info.generation >= 5 else ["lanes"]
-    # 8-bit gathers came with the libtpu of jax 0.11.
-    if chip.info.generation >= 6 and jax.__version_info__ >= (0, 11):
+    if chip.info.generation >= 6:
         gathers.insert(0, "bytes")
     return gathers
 

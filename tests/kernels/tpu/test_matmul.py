@@ -60,7 +60,7 @@ def test_tables_of_whole_numbers_and_near_misses(backend, rows, dtype, last):
     expected, weight = jax.jit(reference.matmul)(x, weight), checks.packed(backend, weight)
     with on_chip("v6e"):
         kernels = backend.matmul(x, weight, jnp.dtype(dtype), False)
-    assert ("+bytes" in kernels[0].name) == (jax.__version_info__ >= (0, 11))
+    assert "+bytes" in kernels[0].name
     checks.assert_kernels_agree(kernels, (x, weight, None, None), expected, dtype)
 
 

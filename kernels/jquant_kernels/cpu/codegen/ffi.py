@@ -18,7 +18,7 @@ from jquant_kernels.cpu.codegen.pointers import Pointer, string
 from jquant_kernels.cpu.codegen.values import Value
 
 # The size that an axis must have, or None for any size above zero.
-Size = Value | int | None
+type Size = Value | int | None
 
 
 class Frame:

@@ -20,9 +20,9 @@ from jquant_kernels.errors import JQuantError
 
 LANES = 16
 
-Grid = list[list[Value]]
+type Grid = list[list[Value]]
 # For each step of a dot product, one word of four bytes for each column (weights) or row (inputs).
-Steps = Callable[[int], Sequence[Value]]
+type Steps = Callable[[int], Sequence[Value]]
 
 
 @dataclasses.dataclass(frozen=True)

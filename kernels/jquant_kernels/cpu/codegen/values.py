@@ -3,14 +3,13 @@
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jquant_kernels.cpu.codegen.module import Function, current, emit, listed
 
-Operand: TypeAlias = "Value | int | float"
+type Operand = Value | int | float
 
 
 def type_name(dtype: np.dtype, lanes: int = 0) -> str:
