@@ -21,8 +21,11 @@ _COMPANIONS = ("tokenizer.json", "preprocessor_config.json")
 def checkpoint(model: str) -> Path:
     import huggingface_hub
 
+    from jquant.checkpoints.timeouts import cap_hub_timeouts
+
     if Path(model).is_dir():
         return Path(model).resolve()
+    cap_hub_timeouts()
     commit = Path(huggingface_hub.hf_hub_download(model, "config.json")).parent.name
     patterns: dict[str, Any] = {"allow_patterns": _WANTED, "ignore_patterns": ["*/*/*", "onnx/*"]}
     return Path(huggingface_hub.snapshot_download(model, revision=commit, **patterns))

@@ -19,6 +19,7 @@ from tqdm.asyncio import tqdm_asyncio
 
 from jquant.checkpoints import limits
 from jquant.checkpoints.staging import finish_replacing
+from jquant.checkpoints.timeouts import cap_hub_timeouts
 from jquant.errors import CheckpointError, ModelNotFoundError
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -159,6 +160,7 @@ class Files:
 
     @contextlib.contextmanager
     def _asking_hub(self, name: str) -> Iterator[None]:
+        cap_hub_timeouts()
         try:
             yield
         except Exception as error:

@@ -75,6 +75,13 @@ def test_no_weights_are_fetched_for_a_model_that_its_config_rules_out(hub):
     assert hub.fetched == ["config.json"] * 2
 
 
+@pytest.mark.parametrize("name", ["HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"])
+def test_a_timeout_of_many_years(hub, monkeypatch, name):
+    monkeypatch.setattr(constants, name, 10**9)
+    load()
+    assert "model.safetensors" in hub.fetched
+
+
 def test_a_revision_and_a_subfolder_of_a_saved_model(hub, tmp_path):
     expected = load(quantized_llama("gptq2")[0])
     jquant.save(expected, tmp_path / "branch" / "small")
