@@ -119,7 +119,7 @@ class _Program:
                 jax.config.update(_THRESHOLD, threshold)
         if _source_has_changed():
             return compiled
-        # A program that calls back into Python, or holds constants, cannot be kept.
+        # A program that calls back into Python cannot be kept.
         with contextlib.suppress(
             ValueError, TypeError, NotImplementedError, pickle.PickleError, jax.errors.JaxRuntimeError
         ):

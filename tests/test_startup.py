@@ -108,6 +108,19 @@ def test_a_callers_own_code_and_traces_bypass_the_disk(cache):
     assert not cache.exists()
 
 
+def test_a_program_with_a_large_constant_is_kept():
+    table = np.arange(4096, dtype=np.float32)
+
+    def shifted(x):
+        TRACES.append(x)
+        return x + table
+
+    for _ in range(2):
+        with jquant.cached_programs():
+            np.testing.assert_array_equal(programs.jit(shifted)(1.0), table + 1)
+    assert len(TRACES) == 1
+
+
 def test_a_damaged_program_is_made_again(cache):
     in_new_process(1.0, 2)
     (entry,) = (cache / "cpu-programs").iterdir()

@@ -14,6 +14,18 @@ from tests.generation import models
 from tests.generation.models import IDS, MASK, PROMPTS, assert_matches, model, plain, slow, twin, watch
 
 
+def largest_constant(program, /, *arguments, **keywords):
+    """In characters. By default JAX keeps large constants out of the text, which would hide captured weights."""
+    limit = "jax_embedded_constants_max_bytes"
+    before = jax.config.values[limit]
+    jax.config.update(limit, 1 << 30)
+    try:
+        text = program.lower(*arguments, **keywords).as_text()
+    finally:
+        jax.config.update(limit, before)
+    return max(map(len, re.findall(r"dense<[^>]*>", text)))
+
+
 @contextlib.contextmanager
 def compilations():
     seen = []
@@ -63,14 +75,11 @@ def test_programs_hold_no_weights(kind, monkeypatch):
     calls = {name: watch(monkeypatch, name) for name in programs}
     jquant.generate(model(kind), **PROMPTS, max_new_tokens=2)
 
-    def largest_constant(lowered):
-        return max(map(len, re.findall(r"dense<[^>]*>", lowered.as_text())))
-
     assert calls["decode"]
     for name, program in programs.items():
         for arguments, keywords in calls[name][:1]:
-            assert largest_constant(program.lower(*arguments, **keywords)) < 1000
-    assert largest_constant(jax.jit(lambda: model(kind)(IDS).logits).lower()) > 10_000
+            assert largest_constant(program, *arguments, **keywords) < 1000
+    assert largest_constant(jax.jit(lambda: model(kind)(IDS).logits)) > 10_000
 
 
 @pytest.mark.slow
@@ -79,8 +88,8 @@ def test_speculation_holds_no_weights_and_copies_no_cache(way, monkeypatch):
     speculate, calls = speculation.speculate, watch(monkeypatch, "speculate", speculation)
     jquant.generate(model("rotary"), IDS[2:], **{way: model("rotary") if way == "assistant_model" else 5})
     arguments, keywords = calls[0]
+    assert largest_constant(speculate, *arguments, **keywords) < 1000
     lowered = speculate.lower(*arguments, **keywords)
-    assert max(map(len, re.findall(r"dense<[^>]*>", lowered.as_text()))) < 1000
     assert set(re.findall(r"= f32\[1,2,256,16\]\S* (copy|parameter)\(", lowered.compile().as_text())) == {"parameter"}
 
 
