@@ -1,6 +1,5 @@
 """Every variant against the reference, in Pallas' GPU interpreter with race detection."""
 
-import contextlib
 import dataclasses
 import importlib
 
@@ -21,9 +20,6 @@ pytestmark = pytest.mark.gpu_interpreter
 
 # Each device adds a thread to XLA's pool, and the largest cluster needs nine. The fixture below reports a failure.
 THREADS = 10
-if jax.__version_info__ >= (0, 12):
-    with contextlib.suppress(RuntimeError):
-        jax.config.update("jax_num_cpu_devices", THREADS)
 
 HOPPER, AMPERE, ADA, BLACKWELL = (
     GpuBackend(interpret=True, chip=CHIPS[name]) for name in ("sm_90", "sm_80", "sm_89", "sm_100")
@@ -51,7 +47,7 @@ def internals():
 @pytest.fixture(autouse=True)
 def _interpreter(request, monkeypatch):
     assert jax.__version_info__ >= (0, 12), "Older interpreters neither run wgmma from registers nor raise on a race."
-    assert len(jax.devices()) >= THREADS, f"Collect only this folder, or set JAX_NUM_CPU_DEVICES={THREADS}."
+    assert len(jax.devices()) >= THREADS, f"Select only -m gpu_interpreter, or set JAX_NUM_CPU_DEVICES={THREADS}."
     backend = getattr(request.node, "callspec", None) and request.node.callspec.params.get("backend")
     if backend in (AMPERE, ADA):
         # The bulk copies that stand in for `cp.async` must not forgive a window that overhangs its array.
