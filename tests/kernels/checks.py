@@ -1,4 +1,4 @@
-"""The checks that every backend's kernels pass, each against the float32 reference.
+"""The checks that every backend's kernels pass, each against the reference.
 
 Each check runs the backend's best candidate, or all of them with `every=True`. A backend that declines fails the check.
 """
@@ -8,6 +8,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 
 from jquant_kernels import AttentionOptions, KeyValues, reference
 from jquant_kernels.samples import FORMATS as FORMATS
@@ -100,6 +101,21 @@ def check_lookup(backend, count, shape, format, dtype, *, every=False):
     assert_kernels_agree(backend.lookup(table, ids, jnp.dtype(dtype)), (table, ids), expected, dtype, every=every)
 
 
+def exact_attention(queries, cache, ends, bias, options):
+    """`reference.attention` in float64. Over a wide head, XLA's float32 sums alone can use up the tolerance."""
+    _, count, heads, _ = queries.shape
+    buffers = jax.jit(reference.read_cache, static_argnums=1)(cache, jnp.float32)
+    keys, values = (np.asarray(each, np.float64).repeat(heads // each.shape[1], axis=1) for each in buffers)
+    scores = options.scale * np.asarray(queries, np.float64).swapaxes(1, 2) @ keys.mT
+    if options.soft_cap is not None:
+        scores = options.soft_cap * np.tanh(scores / options.soft_cap)
+    if bias is not None:
+        scores += np.asarray(bias)
+    mask = jax.jit(reference.cache_mask, static_argnums=(2, 3))(np.arange(-count, 0), ends, cache.capacity, options)
+    weights = scipy.special.softmax(np.where(np.asarray(mask)[:, None], scores, np.finfo(np.float32).min), axis=-1)
+    return (weights @ values).swapaxes(1, 2)
+
+
 def check_attention(
     backend,
     ends,
@@ -130,6 +146,6 @@ def check_attention(
     cache = KeyValues(keys=keys, values=values, key_scale=key_scale, value_scale=value_scale)
     bias = normal((len(ends), heads, count, capacity), seed=6) if bias else None
     ends = jnp.asarray(ends, jnp.int32)
-    expected = jax.jit(reference.attention, static_argnums=4)(queries.astype(jnp.float32), cache, ends, bias, options)
+    expected = exact_attention(queries, cache, ends, bias, options)
     kernels = backend.attention(queries, cache, options, bias)
     assert_kernels_agree(kernels, (queries, cache, ends, bias), expected, dtype, every=every)
