@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -19,9 +19,8 @@ from tqdm.asyncio import tqdm_asyncio
 
 from jquant.checkpoints import limits
 from jquant.checkpoints.staging import finish_replacing
+from jquant.checkpoints.timeouts import cap_hub_timeouts
 from jquant.errors import CheckpointError, ModelNotFoundError
-
-Content = TypeVar("Content")
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -112,7 +111,7 @@ class Files:
     @overload
     def read_json(self, name: str) -> dict[str, Any] | None: ...
     @overload
-    def read_json(self, name: str, kind: type[Content]) -> Content | None: ...
+    def read_json[Content](self, name: str, kind: type[Content]) -> Content | None: ...
     def read_json(self, name: str, kind: type = dict) -> Any:
         path = self.find(name)
         if path is None:
@@ -161,6 +160,7 @@ class Files:
 
     @contextlib.contextmanager
     def _asking_hub(self, name: str) -> Iterator[None]:
+        cap_hub_timeouts()
         try:
             yield
         except Exception as error:
