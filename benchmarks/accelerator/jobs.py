@@ -4,7 +4,7 @@ import dataclasses
 import importlib.metadata
 import re
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from jquant_kernels.dispatch.selfcheck import Trial
 from jquant_kernels.samples import abstract_weight, random_values, repeated
 
 # Makes a call in the worker, which alone knows its device.
-MakeCall: TypeAlias = Callable[[], Call]
+type MakeCall = Callable[[], Call]
 
 
 def matmul_call(

@@ -12,12 +12,12 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from jquant_kernels import KernelWarning
 from jquant_kernels.dispatch.selfcheck import summary
 
-Result: TypeAlias = dict[str, Any]
+type Result = dict[str, Any]
 
 # What a worker tells its driver, ahead of a job's result.
 _WAITING, _WORKING = "waiting", "working"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jquant_kernels.errors import OperandError
 from jquant_kernels.qarray import PORTABLE, QArray
 from jquant_kernels.samples import abstract
 
-Operation: TypeAlias = Literal["matmul", "lookup"]
+type Operation = Literal["matmul", "lookup"]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Checks that the operations share."""
 
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 from jquant_kernels.errors import OperandError
 from jquant_kernels.qarray import QArray
 
-Activations: TypeAlias = Literal["auto", "float", "int8", "fp8"]
+Activations = Literal["auto", "float", "int8", "fp8"]
 
 
 def check_floats(**arrays: Any) -> None:

@@ -1,7 +1,7 @@
 """Rules that let opaque kernels run under `vmap`, `grad` and `shard_map`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,6 @@ from jax import lax
 from jquant_kernels.qarray import QArray
 
 Operation = Callable[..., Any]
-Tree = TypeVar("Tree")
 
 
 def batched_by_rows(operation: Operation, row_operands: int) -> Operation:
@@ -63,7 +62,7 @@ def differentiated_as(operation: Operation, equivalent: Operation) -> Operation:
     return lambda *operands: wrapped(*_varying(operands, operands))
 
 
-def not_before(signal: jax.Array, weights: Tree) -> Tree:
+def not_before[Tree](signal: jax.Array, weights: Tree) -> Tree:
     """Without this XLA dequantizes every layer early and holds them all. On CPU it drops an optimization barrier."""
     never = _never(lax.stop_gradient(signal))
     return jax.tree.map(lambda leaf: jnp.where(never, jnp.zeros((), leaf.dtype), leaf), weights)

@@ -6,7 +6,7 @@ copying warpgroup, and does not unroll its last steps on GPUs that copy with `cp
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jquant_kernels.gpu.target import Ref, Target, plgpu
 
 WARPGROUP = "warpgroup"
 # `loop(body, carry)` runs `carry = body(step, buffers, carry)` for every step and gives the last carry.
-Loop: TypeAlias = Callable[[Callable[[jax.Array, Any, Any], Any], Any], Any]
+type Loop = Callable[[Callable[[jax.Array, Any, Any], Any], Any], Any]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ the machine that emits PTX, and `emulate` the one that computes, so both always 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,8 +15,8 @@ from jax.experimental.mosaic.gpu import utils
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-Register: TypeAlias = Any
-Machine: TypeAlias = Callable[..., Register]
+type Register = Any
+type Machine = Callable[..., Register]
 
 
 @dataclasses.dataclass(frozen=True)

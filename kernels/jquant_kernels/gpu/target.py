@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 from jax.experimental.pallas import mosaic_gpu
@@ -11,7 +11,7 @@ from jquant_kernels.backend import Declined, usable_cores
 
 # Mosaic GPU's names and signatures differ between the supported versions of JAX, so no one set of types fits.
 plgpu: Any = mosaic_gpu
-Ref: TypeAlias = Any
+type Ref = Any
 
 THREADS = 128
 # Shared memory that a block loses to barriers, alignment and the driver.
@@ -53,10 +53,6 @@ class Target:
     def __post_init__(self) -> None:
         if self.chip.capability < (8, 0):
             raise Declined("the GPU kernels need Ampere or newer")
-        if not self.has_wgmma and not hasattr(plgpu, "mma"):
-            raise Declined(f"jax {jax.__version__} reaches tensor cores only on Hopper; other GPUs need jax 0.11")
-        if self.interpret and not hasattr(plgpu, "InterpretGPUParams"):
-            raise Declined(f"jax {jax.__version__} cannot interpret the GPU kernels; that needs jax 0.11")
 
     @property
     def has_wgmma(self) -> bool:
@@ -108,8 +104,7 @@ class Target:
 
 def load(ref: Ref, layout: Any, *, optimized: bool = False) -> jax.Array:
     """All of `ref`, in registers. `optimized` insists on reading shared memory without bank conflicts."""
-    index = () if jax.__version_info__ >= (0, 11) else ((),)
-    return plgpu.load(ref, *index, layout=layout, optimized=optimized)
+    return plgpu.load(ref, layout=layout, optimized=optimized)
 
 
 def swizzled(columns: int, dtype: Any) -> tuple[Any, ...]:

@@ -19,7 +19,6 @@ from tests.kernels.gpu import operations
 from tests.kernels.gpu.operations import FP8_ROWS, INT4, INT8, INT8_ROWS, LLAMA, TABLE, Shape
 
 BACKEND = GpuBackend(chip=CHIPS["sm_90"])
-IS_OLD_JAX = jax.__version_info__ < (0, 11)
 
 
 def assert_lowers(function, *operands):
@@ -118,28 +117,19 @@ def test_the_chip_is_the_device_or_else_an_h100():
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_100"])
-def test_other_chips_use_mma_where_jax_has_it(architecture):
+def test_other_chips_use_mma(architecture):
     backend = GpuBackend(chip=CHIPS[architecture])
-    if IS_OLD_JAX:
-        with pytest.raises(Declined, match="only on Hopper"):
-            operations.matmul(backend, 1, (64, 64), INT4)
-    else:
-        assert operations.matmul(backend, 1, (64, 64), INT4)[0][0].name.startswith("mma-")
+    assert operations.matmul(backend, 1, (64, 64), INT4)[0][0].name.startswith("mma-")
 
 
-def test_interprets_where_jax_can():
+def test_each_kernel_is_interpreted():
     backend = GpuBackend(interpret=True)
-    if IS_OLD_JAX:
-        with pytest.raises(Declined, match="cannot interpret"):
-            checks.check_lookup(backend, 3, (70, 200), TABLE, jnp.float32)
-    else:
-        checks.check_lookup(backend, 3, (70, 200), TABLE, jnp.float32)
-        checks.check_matmul(backend, 3, (70, 200), TABLE, jnp.bfloat16, bias=True)
-        checks.check_attention(backend, [70], 72, 2, 1, 64, jnp.bfloat16, jnp.int8)
+    checks.check_lookup(backend, 3, (70, 200), TABLE, jnp.float32)
+    checks.check_matmul(backend, 3, (70, 200), TABLE, jnp.bfloat16, bias=True)
+    checks.check_attention(backend, [70], 72, 2, 1, 64, jnp.bfloat16, jnp.int8)
 
 
-# Before jax 0.11 there are kernels only for Hopper.
-@pytest.mark.parametrize("architecture", ["sm_90"] if IS_OLD_JAX else CHIPS)
+@pytest.mark.parametrize("architecture", CHIPS)
 def test_the_first_guess_keeps_partial_sums_small_beside_the_weights(architecture):
     backend = GpuBackend(chip=CHIPS[architecture])
     for rows, (outputs, inputs) in itertools.product((1, 16, 64, 128, 256, 1024), ((576, 1536), (4096, 4096))):

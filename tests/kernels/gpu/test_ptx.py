@@ -53,10 +53,7 @@ def left_operand_elements(columns, per_register):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int8])
 def test_twin_deals_out_the_left_operand_as_tensor_cores_take_it(dtype):
     per_register = 4 // jnp.dtype(dtype).itemsize
-    layouts = [plgpu.Layout.WGMMA if per_register == 2 else plgpu.Layout.WGMMA_8BIT]
-    if hasattr(plgpu, "mma"):
-        layouts.append(plgpu.Layout.MMA_LHS(dtype))
-    for layout in layouts:
+    for layout in (plgpu.Layout.WGMMA if per_register == 2 else plgpu.Layout.WGMMA_8BIT, plgpu.Layout.MMA_LHS(dtype)):
         np.testing.assert_array_equal(held_elements(layout, (64, 128)), left_operand_elements(128, per_register))
 
 
