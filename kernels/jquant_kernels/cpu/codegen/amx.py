@@ -14,6 +14,7 @@ from jquant_kernels.cpu.codegen.values import (
     Value,
     constant,
     effect,
+    hidden,
     instruction,
     intrinsic,
     multiply_add,
@@ -113,15 +114,10 @@ def move_bytes(target: Value, source: Value, places: Mapping[int, int]) -> Value
     """In each word of `target`, replaces the bytes that are keys of `places` with those of `source` that it gives."""
     order = vector([at % 16 // 4 * 4 + places.get(at % 4, 0) for at in range(ROW_BYTES)], np.uint8)
     mask = constant(sum(1 << at for at in range(ROW_BYTES) if at % 4 in places), np.uint64)
-    chosen = instruction(f"bitcast {_hidden(mask, 'r')} to <{ROW_BYTES} x i1>", np.bool_, ROW_BYTES)
-    moved = intrinsic("x86.avx512.pshuf.b.512", order, source.view(np.uint8), _hidden(order, "v"))
+    # LLVM turns a masked shuffle into two or three instructions if it knows the constants.
+    chosen = instruction(f"bitcast {hidden(mask, 'r')} to <{ROW_BYTES} x i1>", np.bool_, ROW_BYTES)
+    moved = intrinsic("x86.avx512.pshuf.b.512", order, source.view(np.uint8), hidden(order, "v"))
     return where(chosen, moved, target.view(np.uint8)).view(target.dtype)
-
-
-def _hidden(value: Value, register: str) -> Value:
-    """LLVM turns a masked shuffle into two or three instructions if it knows the constants."""
-    text = f'call {value.type} asm "", "={register},0"({value}) memory(none) nounwind willreturn'
-    return instruction(text, value.dtype, value.lanes)
 
 
 def _move_tile(operation: str, tile: int, start: Pointer, stride: Operand) -> None:

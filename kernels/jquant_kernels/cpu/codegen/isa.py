@@ -15,7 +15,7 @@ import numpy as np
 
 from jquant_kernels.cpu.codegen import amx
 from jquant_kernels.cpu.codegen.pointers import Pointer
-from jquant_kernels.cpu.codegen.values import Value, add_all, concatenate, constant, intrinsic, where
+from jquant_kernels.cpu.codegen.values import Value, add_all, concatenate, constant, hidden, intrinsic, where
 from jquant_kernels.errors import JQuantError
 
 LANES = 16
@@ -66,19 +66,26 @@ class Portable:
         Weights are cut into digits of 4 bits, whose products can be summed in 16 bits over 8 steps.
         """
         assert steps <= 8
-        shifts = range(0, bits, 4)
-        sums: dict[tuple[int, int, int], Value] = {}
-        for step in range(steps):
-            digits = [[words >> shift & 0x0F0F0F0F for shift in shifts] for words in weights(step)]
-            for row, word in enumerate(inputs(step)):
-                for column, digit in np.ndindex(len(digits), len(shifts)):
-                    pairs = self._multiply_bytes(digits[column][digit], word.splat(LANES))
-                    sums[row, column, digit] = sums[row, column, digit] + pairs if step else pairs
-
-        def total(row: int, column: int) -> Value:
-            return add_all([self._add_pairs(sums[row, column, at], shift) for at, shift in enumerate(shifts)])
-
-        return [[total(row, column) + start for column in range(len(digits))] for row, start in enumerate(starts)]
+        shifts, lanes = range(0, bits, 4), LANES // self.pieces
+        totals: dict[tuple[int, int], list[Value]] = {}
+        # One register of each vector at a time, or the sums would not fit in the registers.
+        for piece in range(self.pieces):
+            sums: dict[tuple[int, int, int], Value] = {}
+            for step in range(steps):
+                own = (words.split(self.pieces)[piece] for words in weights(step))
+                digits = [[words >> shift & 0x0F0F0F0F for shift in shifts] for words in own]
+                for row, word in enumerate(inputs(step)):
+                    for column, digit in np.ndindex(len(digits), len(shifts)):
+                        pairs = self._multiply_bytes(digits[column][digit], word.splat(lanes))
+                        total = sums[row, column, digit] + pairs if step else pairs
+                        sums[row, column, digit] = self._in_order(total) if len(starts) > 1 else total
+            for row, column in np.ndindex(len(starts), len(digits)):
+                parts = [self._add_pairs(sums[row, column, at], shift) for at, shift in enumerate(shifts)]
+                totals.setdefault((row, column), []).append(add_all(parts))
+        return [
+            [concatenate(totals[row, column]) + start for column in range(len(digits))]
+            for row, start in enumerate(starts)
+        ]
 
     def lookup_bytes(self, table: Pointer, indices: Value) -> Value:
         """Entries of a table of 16 bytes, for byte indices."""
@@ -101,6 +108,9 @@ class Portable:
     def _add_pairs(self, halves: Value, shift: int) -> Value:
         words = halves.view(np.int32)
         return (words << 16 >> 16) + (words >> 16) << shift
+
+    def _in_order(self, value: Value) -> Value:
+        return value
 
     def _by_register(self, operation: Callable[..., Value], *operands: Value) -> Value:
         pieces = zip(*(operand.split(self.pieces) for operand in operands), strict=True)
@@ -133,7 +143,7 @@ class Avx2(Portable):
     features: ClassVar[tuple[str, ...]] = ("avx2", "fma", "f16c")
     pieces = 2
     tile = (4, 1)
-    bulk_rows = 4
+    bulk_rows = 5
     converts_halves = True
 
     def lookup_bytes(self, table: Pointer, indices: Value) -> Value:
@@ -145,16 +155,22 @@ class Avx2(Portable):
         return where(indices > 7, high, low)
 
     def _multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
-        like = constant(0, np.int16, 2 * LANES)
-        return self._native("x86.avx2.pmadd.ub.sw", like, unsigned.view(np.uint8), signed.view(np.int8))
+        return intrinsic(
+            "x86.avx2.pmadd.ub.sw", constant(0, np.int16, LANES), unsigned.view(np.uint8), signed.view(np.int8)
+        )
 
     def _add_pairs(self, halves: Value, shift: int) -> Value:
-        factors = constant(1 << shift, np.int16, 2 * LANES)
-        return self._native("x86.avx2.pmadd.wd", constant(0, np.int32, LANES), halves, factors)
+        factors = constant(1 << shift, np.int16, LANES)
+        return intrinsic("x86.avx2.pmadd.wd", constant(0, np.int32, LANES // 2), halves, factors)
+
+    def _in_order(self, value: Value) -> Value:
+        """LLVM would regroup the sums, and then spill them."""
+        return hidden(value, "x", in_order=True)
 
 
 class AvxVnni(_ByteDots, Avx2):
     features = (*Avx2.features, "avxvnni")
+    bulk_rows = 4
     dot_instruction = "x86.avx512.vpdpbusd.256"
     pair_instruction = "x86.avx512.vpdpwssd.256"
 

@@ -167,6 +167,12 @@ def effect(name: str, *arguments: object) -> None:
     emit(f"call void @llvm.{name}({listed(arguments)})")
 
 
+def hidden(value: Value, register: str, *, in_order: bool = False) -> Value:
+    """The same, in that class of register, where LLVM cannot see it. Those `in_order` are also computed in turn."""
+    text = f'call {value.type} asm {"sideeffect " * in_order}"", "={register},0"({value})'
+    return instruction(text if in_order else f"{text} memory(none) nounwind willreturn", value.dtype, value.lanes)
+
+
 def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
     first, second = (value.splat(value.lanes or condition.lanes) for value in unify(chosen, otherwise))
     return instruction(f"select {condition}, {first}, {second}", first.dtype, first.lanes)
