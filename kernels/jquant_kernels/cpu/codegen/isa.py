@@ -66,25 +66,11 @@ class Portable:
         Weights are cut into digits of 4 bits, whose products can be summed in 16 bits over 8 steps.
         """
         assert steps <= 8
-        shifts, lanes = range(0, bits, 4), LANES // self.pieces
-        totals: dict[tuple[int, int], list[Value]] = {}
         # One register of each vector at a time, or the sums would not fit in the registers.
-        for piece in range(self.pieces):
-            sums: dict[tuple[int, int, int], Value] = {}
-            for step in range(steps):
-                own = (words.split(self.pieces)[piece] for words in weights(step))
-                digits = [[words >> shift & 0x0F0F0F0F for shift in shifts] for words in own]
-                for row, word in enumerate(inputs(step)):
-                    for column, digit in np.ndindex(len(digits), len(shifts)):
-                        pairs = self._multiply_bytes(digits[column][digit], word.splat(lanes))
-                        total = sums[row, column, digit] + pairs if step else pairs
-                        sums[row, column, digit] = self._in_order(total) if len(starts) > 1 else total
-            for row, column in np.ndindex(len(starts), len(digits)):
-                parts = [self._add_pairs(sums[row, column, at], shift) for at, shift in enumerate(shifts)]
-                totals.setdefault((row, column), []).append(add_all(parts))
+        pieces = [self._digit_products(steps, weights, inputs, bits, piece) for piece in range(self.pieces)]
         return [
-            [concatenate(totals[row, column]) + start for column in range(len(digits))]
-            for row, start in enumerate(starts)
+            [concatenate(parts) + start for parts in zip(*rows, strict=True)]
+            for start, *rows in zip(starts, *pieces, strict=True)
         ]
 
     def lookup_bytes(self, table: Pointer, indices: Value) -> Value:
@@ -99,6 +85,23 @@ class Portable:
         """Adds to each lane the two products of its int16 halves and those of `word`."""
         assert self.pair_instruction is not None
         return self._native(self.pair_instruction, sums, sums, words.view(np.int16), word.splat(LANES).view(np.int16))
+
+    def _digit_products(self, steps: int, weights: Steps, inputs: Steps, bits: int, piece: int) -> Grid:
+        """The sums of `dot_products` for one register of each vector."""
+        shifts = range(0, bits, 4)
+        sums: dict[tuple[int, int, int], Value] = {}
+        for step in range(steps):
+            own = (words.split(self.pieces)[piece] for words in weights(step))
+            digits, rows = [[words >> shift & 0x0F0F0F0F for shift in shifts] for words in own], inputs(step)
+            for row, column, digit in np.ndindex(len(rows), len(digits), len(shifts)):
+                pairs = self._multiply_bytes(digits[column][digit], rows[row].splat(LANES // self.pieces))
+                added = sums[row, column, digit] + pairs if step else pairs
+                sums[row, column, digit] = self._in_order(added) if len(rows) > 1 else added
+
+        def total(row: int, column: int) -> Value:
+            return add_all([self._add_pairs(sums[row, column, at], shift) for at, shift in enumerate(shifts)])
+
+        return [[total(row, column) for column in range(len(digits))] for row in range(len(rows))]
 
     def _multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
         """Int16 sums of two neighbouring products."""
