@@ -90,8 +90,8 @@ def converted_layers(
             return ReadyLayer(path, dataclasses.replace(linear, weight=weight), layer.activations)
         if (producer := producers.get(path, "")) in targets:
             linear = _reading_rounded(linear, read(producer))
-        # A head's errors go straight into the logits, so kernels do not round its input on their own.
-        return ReadyLayer(path, linear, opened.activations.get(path, "float" if layer.role == "head" else "auto"))
+        # A head's errors go straight into the logits, so kernels may round its input only finely.
+        return ReadyLayer(path, linear, opened.activations.get(path, "precise" if layer.role == "head" else "auto"))
 
     sizes = {path: math.prod(layer.weight_shape) for path, layer in targets.items()}
     disable = None if progress is None else not progress

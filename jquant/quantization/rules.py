@@ -123,7 +123,8 @@ class Scheme:
 
     def with_float_activations(self) -> Self:
         """The same scheme, but CPU kernels round no activations of their own accord."""
-        return self.map(lambda r: dataclasses.replace(r, activations="float") if r.activations == "auto" else r)
+        optional = ("auto", "precise")
+        return self.map(lambda r: dataclasses.replace(r, activations="float") if r.activations in optional else r)
 
     def map(self, change: Callable[[Recipe], Recipe]) -> Self:
         """The same scheme with every recipe changed."""

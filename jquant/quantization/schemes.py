@@ -34,11 +34,11 @@ _W8A8 = Recipe(format=QFormat(bits=8), activations="int8")
 _FP8 = Recipe(format=QFormat(bits=8, kind="float8_e4m3fn"), scale_dtype="float32")
 
 # A head's errors go straight into the logits, and a few of its inputs can be a hundred times larger than the rest.
-_HEAD8 = Recipe(format=_INT8.format, activations="float")
-_HEAD6 = Recipe(format=QFormat(bits=6, group_size=32), activations="float")
+_HEAD8 = Recipe(format=_INT8.format, activations="precise")
+_HEAD6 = Recipe(format=QFormat(bits=6, group_size=32), activations="precise")
 # Just under what llama.cpp's Q4_0 spends on a head: 6.56 bits a weight at these widths, and 8.5 at others.
 _SMALL_HEAD = ByWidth(
-    multiple=256, then=_HEAD6, otherwise=Recipe(format=QFormat(bits=8, group_size=64), activations="float")
+    multiple=256, then=_HEAD6, otherwise=Recipe(format=QFormat(bits=8, group_size=64), activations="precise")
 )
 
 # On a coarse grid, an enlarged weight costs the rest of its group more.

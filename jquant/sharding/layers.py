@@ -125,7 +125,7 @@ class ShardedLayer(OnMesh):
         ):
             return Whole("its groups run along the outputs")
         # Rounding a product's inputs or outputs takes all of them, so such a matrix is cut by rows.
-        if self.inputs and layer.activations in ("auto", "float") and not isinstance(weight, Composite):
+        if self.inputs and layer.activations not in ("int8", "fp8") and not isinstance(weight, Composite):
             return Columns.of(weight, self.inputs)
         shards = self.devices.count(self.devices.model)
         return Rows.of(weight, self.outputs or (even_share(layer.weight_shape[-2], shards),))

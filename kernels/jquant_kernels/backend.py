@@ -13,7 +13,7 @@ from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 from jquant_kernels.qarray import QArray
 from jquant_kernels.rowwise import Nonlinearity, Normalization, Rotation
 
-type MayRound = bool | Literal["int8"]
+type MayRound = bool | Literal["int8", "int16"]
 
 _XLA_FUSES = "XLA fuses this well"
 
@@ -71,8 +71,8 @@ class Backend(abc.ABC):
         """`run(x, weight, x_scale, bias)` gives `[M, N]` in `dtype`.
 
         `x` is `[M, K]`: float with no `x_scale`, or int8 or fp8 with a float32 `x_scale` `[M, 1]`. `bias` is `[N]` or
-        None. `may_round` lets the kernel round float activations to int8 in small groups, or, unless it is "int8",
-        both sides to bfloat16.
+        None. `may_round` lets the kernel round float activations to int8 in small groups, or both sides to
+        bfloat16. "int8" allows only the first, and "int16" only that finer rounding.
         """
 
     def rounds_to_bfloat16(self, weight: QArray, rows: int, tokens: int) -> bool:

@@ -104,7 +104,7 @@ def test_a_float_projection_is_fused_with_packed_ones():
 def test_a_quantized_head_is_used_in_place_of_the_table():
     folder, floats, _ = quantized(tiny.llama()[1], PACKERS["quanto2"], chosen=lambda name: "lm_head" in name)
     model = load(tiny.edited(folder, tie_word_embeddings=True))
-    assert model.head.output.is_quantized and model.head.output.activations == "float"
+    assert model.head.output.is_quantized and model.head.output.activations == "precise"
     assert_same_values(model, load(floats))
 
 

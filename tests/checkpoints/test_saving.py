@@ -29,7 +29,7 @@ from tests.checkpoints.packers import PACKERS
 from tests.families.cases import FAMILIES
 from tests.families.harness import family
 
-VERSION_1 = Path(__file__).with_name("version1")
+VERSION_1, VERSION_2 = (Path(__file__).with_name(name) for name in ("version1", "version2"))
 _ALWAYS_RUN = ("t5", "mixtral", "whisper", "wav2vec2-bert", "int4")
 
 
@@ -276,7 +276,7 @@ def attention(manifest):
 @pytest.mark.parametrize(
     ("change", "error", "named"),
     [
-        (lambda m: m.update(format_version=2, spec=None), UnsupportedModelError, "version 2.*upgrade"),
+        (lambda m: m.update(format_version=3, spec=None), UnsupportedModelError, "version 3.*upgrade"),
         (lambda m: m["spec"].update(dropout=0.1), CheckpointError, "'dropout'.*newer jquant"),
         (lambda m: m["spec"]["head"].update(type="Path"), CheckpointError, "'Path' for spec.head"),
         (lambda m: m["spec"]["vocabulary"].update(size=10**9), CheckpointError, "limit is"),
@@ -297,15 +297,18 @@ def test_a_manifest_that_is_newer_or_damaged_is_an_error(change, error, named, t
         load(tmp_path)
 
 
-def test_version_1_opens_with_its_logits_and_without_transformers():
+def test_each_version_opens_with_its_logits_and_without_transformers():
+    """Both hold the same weights."""
     script = """
 import json, sys, numpy, jquant
 expected = json.load(open(sys.argv[1] + "/expected.json"))
-logits = jquant.load(sys.argv[1] + "/model", backend="reference")(numpy.array(expected["input_ids"])).logits
-numpy.testing.assert_allclose(logits, expected["logits"], atol=1e-4)
+for folder, activations in ((sys.argv[1] + "/model", "auto"), (sys.argv[2], "precise")):
+    model = jquant.load(folder, backend="reference")
+    numpy.testing.assert_allclose(model(numpy.array(expected["input_ids"])).logits, expected["logits"], atol=1e-4)
+    assert model.embedding.activations == activations
 assert not {"transformers", "torch"} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script, str(VERSION_1)], check=True)
+    subprocess.run([sys.executable, "-c", script, str(VERSION_1), str(VERSION_2)], check=True)
 
 
 def test_every_name_in_version_1_still_means_something():

@@ -53,10 +53,11 @@ class Adapted(Dense):
 
 
 def test_it_lowers_the_error_of_int8():
-    """So few tokens are rounded to int8 on every processor."""
-    model, ids = with_outliers(), IDS[:1, :15]
-    plain = dataclasses.replace(BODY, smoothing=None)
-    assert error(model, BODY, input_ids=ids) < 0.6 * error(model, plain, input_ids=ids)
+    """Calls of so few tokens are rounded to int8 on every processor, but the error of one scatters widely."""
+    model, calls = with_outliers(), tiny.token_ids(64, 15)[:, None]
+    small, plain = (jquant.quantize(model, scheme) for scheme in (BODY, dataclasses.replace(BODY, smoothing=None)))
+    exact, small, plain = (np.stack([each(ids).logits for ids in calls]) for each in (model, small, plain))
+    assert relative_error(small, exact) < 0.6 * relative_error(plain, exact)
 
 
 @pytest.mark.parametrize("family", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in WIRINGS)])

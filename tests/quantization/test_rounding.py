@@ -121,7 +121,7 @@ def test_importance_must_fit(importance):
     [
         (INT8, {"format": "int8"}, "QFormat"),
         (INT8, {"ranges": "search"}, r"Search\(\)"),
-        (INT8, {"activations": "int4"}, "auto, float"),
+        (INT8, {"activations": "int4"}, "auto, precise, float"),
         (INT8, {"ranges": Extremes(level=0)}, "positive"),
         (INT8, {"inputs": "int8"}, "DynamicRounding"),
         (INT8, {"table": INT4.table}, "kind is 'table'"),

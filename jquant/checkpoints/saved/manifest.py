@@ -14,7 +14,7 @@ from jquant_kernels import Activations
 from jquant_kernels.qarray import CodeKind
 
 MANIFEST = "jquant.json"
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2
 
 
 class _Entry(Settings, frozen=True, extra="forbid", strict=True):
@@ -67,7 +67,7 @@ class Manifest(_Entry, frozen=True):
     files: what jquant wrote beside the shards and this file.
     """
 
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     family: str | None
     spec: dict[str, Any]
     quantized: dict[str, LayerEntry]

@@ -19,7 +19,7 @@ from jquant_kernels.cpu.codegen.pointers import Pointer
 from jquant_kernels.cpu.codegen.values import Value, concatenate
 from jquant_kernels.cpu.layout import BLOCK, blocks_per_group
 from jquant_kernels.cpu.matmul import Matmul, Result
-from jquant_kernels.cpu.products import Rows
+from jquant_kernels.cpu.rows import Rows
 from jquant_kernels.cpu.rowwise import activated
 from jquant_kernels.cpu.weights import Encoding, Weights, leaves
 from jquant_kernels.qarray import QArray

@@ -17,7 +17,7 @@ from jquant_kernels.cpu.codegen.isa import LANES
 from jquant_kernels.cpu.codegen.pointers import Pointer, Variable, stack
 from jquant_kernels.cpu.codegen.values import Value, ceil_div, constant, maximum, minimum, multiply_add
 from jquant_kernels.cpu.layout import BLOCK, step_columns
-from jquant_kernels.cpu.products import Rows
+from jquant_kernels.cpu.rows import Rows
 from jquant_kernels.cpu.rowwise import each_row
 from jquant_kernels.cpu.weights import Block, Weights
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ from jquant_kernels.cpu.codegen.pool import thread_count
 from jquant_kernels.cpu.codegen.vectors import FLOAT_DTYPES
 from jquant_kernels.cpu.float_matmul import StreamedMatmul, TiledMatmul
 from jquant_kernels.cpu.lookup import Lookup, Take
-from jquant_kernels.cpu.matmul import BULK_BANDS, Matmul
+from jquant_kernels.cpu.matmul import BULK_BANDS, Inputs, Matmul
 from jquant_kernels.cpu.memory import Allocator
 from jquant_kernels.cpu.rowwise import Activate, Normalize
 from jquant_kernels.cpu.weights import Encoding
@@ -210,18 +210,22 @@ class CpuBackend(Backend):
             return SpanAttention(queries=group, bands=count, **shared)
         if count * group <= _MOST_SPAN_QUERIES:
             return SpanAttention(queries=count * group, **shared)
-        can_round = self.isa.pair_instruction is not None and head_dim % (2 * LANES) == 0
+        can_round = self.isa.multiplies_pairs and head_dim % (2 * LANES) == 0
         is_long = count >= _FEWEST_ROUNDED_QUERIES and cache.capacity >= _FEWEST_ROUNDED_SLOTS
         kind = RoundedAttention if options.may_round and can_round and is_long else TiledAttention
         return kind(width=width, **shared)
 
     def _matmul(self, x: jax.Array, weight: QArray, may_round: MayRound, *, has_bias: bool) -> Matmul:
-        inputs: Literal["float", "rounded", "int8"] = "float"
+        inputs: Inputs = "float"
         if x.dtype == jnp.int8 and weight.format.kind == "int":
             inputs = "int8"
+        elif may_round == "int16":
+            inputs = "precise" if weight.format.kind == "int" and self.isa.multiplies_pairs else "float"
         elif may_round and weight.format.kind in ("int", "table"):
             inputs = "rounded"
         most_rows, width = self.isa.tile
+        if inputs == "float":
+            most_rows = min(most_rows, math.prod(self.isa.float_tile))
         rows = _rows_per_matrix(weight, math.prod(x.shape[:-1]))
         shared: dict[str, Any] = {
             "isa": self.isa,
@@ -232,7 +236,7 @@ class CpuBackend(Backend):
         if may_round is True and x.dtype != jnp.int8 and self._has_tiles_for(rows):
             return AmxMatmul(**shared)
         is_bulk = rows >= BULK_BANDS * most_rows
-        height = self.isa.bulk_rows if is_bulk else min(most_rows, _power_of_two(rows))
+        height = min(most_rows, self.isa.bulk_rows if is_bulk else _power_of_two(rows))
         # A single band waits for memory, which is fastest in one stream.
         return Matmul(inputs=inputs, height=height, width=1 if rows <= most_rows else width, is_bulk=is_bulk, **shared)
 

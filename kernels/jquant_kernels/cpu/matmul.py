@@ -17,7 +17,8 @@ from jquant_kernels.cpu.codegen.tiles import Sums
 from jquant_kernels.cpu.codegen.values import Operand, Value, ceil_div, constant, maximum, minimum, multiply_add
 from jquant_kernels.cpu.codegen.vectors import load_some, store_some, vector_or_less, zeros
 from jquant_kernels.cpu.layout import BLOCK, blocks_per_group
-from jquant_kernels.cpu.products import Accumulate, FloatProducts, IntegerProducts, Rows
+from jquant_kernels.cpu.products import Accumulate, FloatProducts, IntegerProducts
+from jquant_kernels.cpu.rows import Rows, rounded_block
 from jquant_kernels.cpu.weights import Encoding, Weights, leaves
 from jquant_kernels.qarray import QArray
 from jquant_kernels.rowwise import Nonlinearity
@@ -29,6 +30,8 @@ _BLOCKS_PER_TASK = 128
 _PREFETCH_BYTES = 8192
 # With this many bands to a strip, each need fetch only one word of each block of the next.
 BULK_BANDS = 8
+
+type Inputs = Literal["float", "rounded", "precise", "int8"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +65,8 @@ class Matmul(Handler):
     """Multiplies a band of `height` rows by a strip of `width` panels at a time.
 
     Attributes:
-        inputs: "float" multiplies in float32, "rounded" rounds float rows to int8, and "int8" takes them so.
+        inputs: "float" multiplies in float32, "rounded" rounds float rows to int8 and "precise" to int16, and "int8"
+            takes them as they are.
         is_bulk: whether there are at least `BULK_BANDS` bands.
         is_stack: whether the weight is a stack, from which each row names its expert.
         nonlinearity: what "rounded" rows, of whole blocks, pass through first.
@@ -70,7 +74,7 @@ class Matmul(Handler):
     """
 
     encoding: Encoding
-    inputs: Literal["float", "rounded", "int8"]
+    inputs: Inputs
     height: int
     width: int
     is_bulk: bool = False
@@ -84,9 +88,13 @@ class Matmul(Handler):
         return 1 if self.nonlinearity is None else self.nonlinearity.parts
 
     @property
+    def _code_dtype(self) -> np.dtype:
+        return np.dtype(np.int16 if self.inputs == "precise" else np.int8)
+
+    @property
     def bytes_per_block(self) -> int:
         """Of one row, as the products read it."""
-        return (FloatProducts if self.inputs == "float" else IntegerProducts).bytes_per_block
+        return 4 * BLOCK if self.inputs == "float" else rounded_block(self._code_dtype).itemsize
 
     def __call__(
         self,
@@ -139,7 +147,11 @@ class Matmul(Handler):
 
     def multiply(self, frame: Frame, weights: Weights, rows: Rows, x_scale: Pointer | None, result: Result) -> None:
         bands = rows.bands
-        products = FloatProducts(rows) if self.inputs == "float" else IntegerProducts(frame, rows, x_scale, weights)
+        products = (
+            FloatProducts(rows)
+            if self.inputs == "float"
+            else IntegerProducts(frame, rows, x_scale, weights, self._code_dtype)
+        )
         blocks_per_strip = weights.blocks * ceil_div(bands.count, bands.chunks) * self.width
         panels_per_task = maximum(_BLOCKS_PER_TASK // blocks_per_strip, 1) * self.width
         tasks_per_chunk = ceil_div(weights.panels, panels_per_task)

@@ -35,8 +35,9 @@ def matmul(
     Gradients reach `x` and `bias`, straight through any rounding of `x`.
 
     Args:
-        activations: "auto" lets CPU kernels round `x` to int8 in small groups, or `x` and the weight to bfloat16, and
-            "float" forbids that. "int8" and "fp8" round each row of `x` on every backend.
+        activations: "auto" lets CPU kernels round `x` to int8 in small groups, or `x` and the weight to bfloat16.
+            "precise" lets them round `x` to int16, and "float" forbids both. "int8" and "fp8" round each row of `x` on
+            every backend.
         input_scale: for "int8" and "fp8", one scale or one for each row `[..., 1]`, in place of the usual one.
     """
     check_quantized("weight", weight)
@@ -75,8 +76,10 @@ def matmul(
 
 def may_round(weight: QArray, activations: Activations, rows: int, shape: tuple[int, ...]) -> MayRound:
     """`shape` is that of the caller's input. With more than two axes, its second counts a sequence's tokens."""
-    if weight.layout.backend != "cpu" or activations != "auto":
+    if weight.layout.backend != "cpu" or activations not in ("auto", "precise"):
         return False
+    if activations == "precise":
+        return "int16"
     return get_backend("cpu").rounds_to_bfloat16(weight, rows, max(shape[1], 1) if len(shape) > 2 else 1) or "int8"
 
 

@@ -17,7 +17,7 @@ from jquant_kernels.backend import Backend, Declined, Kernel, MayRound
 from jquant_kernels.dispatch import calls, selection
 from jquant_kernels.dispatch.attention import append, check_append
 from jquant_kernels.dispatch.backends import get_backend, resolve_backend
-from jquant_kernels.dispatch.dense import matmul, may_round
+from jquant_kernels.dispatch.dense import ROUNDED_DTYPES, matmul, may_round
 from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_quantized
 from jquant_kernels.dispatch.transforms import Operation, batched_by_rows, differentiated_as
 from jquant_kernels.errors import OperandError
@@ -70,7 +70,7 @@ def fused_matmul(
         return y if residual is None else residual + y
 
     def kernel(own: Backend) -> Kernel:
-        if weight.order is not None or activations not in ("auto", "float") or result.dtype != x.dtype:
+        if weight.order is not None or activations in ROUNDED_DTYPES or result.dtype != x.dtype:
             raise Declined("something else happens between the steps")
         rounds = may_round(weight, activations, len(_rows(x)), shape)
         fused = own.fused_matmul(_rows(x), weight, nonlinearity, rounds)

@@ -9,7 +9,7 @@ import numpy as np
 from jquant_kernels.errors import OperandError
 from jquant_kernels.qarray import QArray
 
-Activations = Literal["auto", "float", "int8", "fp8"]
+Activations = Literal["auto", "precise", "float", "int8", "fp8"]
 
 
 def check_floats(**arrays: Any) -> None:

@@ -51,7 +51,7 @@ class Trial:
     def fault(self, run: Callable[..., jax.Array]) -> str | None:
         """What is wrong with a jitted kernel, if anything."""
         tolerance = _TOLERANCE.get(self._result.dtype.name, _FLOAT32_TOLERANCE)
-        if self.call.may_round:
+        if self.call.may_round not in (False, "int16"):
             tolerance = _ROUNDED_TOLERANCE
         for index, expected in enumerate(self._expected):
             try:

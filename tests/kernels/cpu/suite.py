@@ -59,17 +59,41 @@ def check_feed_forward(backend, rows, gated, biased):
     assert relative_error(actual, expected) < checks.TOLERANCE["bfloat16"]
 
 
-def check_exact_rounded_matmul(backend, rows, format):
-    """Rounding loses nothing if each block of whole numbers reaches 127, so the integer path must be exact."""
+def unharmed_rows(isa, rows, columns, largest=127):
+    """Rounding loses nothing of whole numbers if each block reaches the largest code."""
+    x = np.random.default_rng(0).integers(-largest, largest + 1, (rows, columns)).astype(np.float32)
+    if isa.wants_runs and largest == 127:
+        # There the inputs of a run, which lie within eight columns, must also stay within that code together.
+        x = np.where(np.arange(columns) % 32 < 8, -abs(np.trunc(x / 4)), np.trunc(x / 4))
+    x[:, ::32] = largest
+    return x
+
+
+def check_exact_rounded_matmul(backend, rows, format, may_round=True):
     weight = random_weight((37, 96), format)
     if format.kind == "table":
         weight = dataclasses.replace(weight, table=WHOLE_TABLE)
-    x = np.random.default_rng(0).integers(-127, 128, (rows, 96)).astype(np.float32)
-    x[:, ::32] = 127
+    x = unharmed_rows(backend.isa, rows, 96, 32767 if may_round == "int16" else 127)
     expected = x.astype(np.float64) @ np.asarray(jax.jit(reference.dequantize)(weight), np.float64).T
     weight = checks.packed(backend, weight)
-    kernels = backend.matmul(x, weight, np.dtype(np.float32), True)
+    kernels = backend.matmul(x, weight, np.dtype(np.float32), may_round)
     checks.assert_kernels_agree(kernels, (x, weight, None, None), expected, jnp.float32)
+
+
+def check_rounded_sums_stay_in_range(backend, format):
+    """The largest weights, times inputs that have one sign and all round away from zero, or are of any size."""
+    weight = random_weight((2, 32), format)
+    codes = np.repeat(np.array([[255], [0]], np.uint8), weight.codes.shape[1], axis=1)
+    table = WHOLE_TABLE if format.kind == "table" else None
+    weight = dataclasses.replace(weight, codes=codes, scale=np.full((2, 1), 2.0**-14, np.float16), table=table)
+    random = np.random.default_rng(0)
+    x = np.concatenate([random.choice([31.5, 31.5, 31.500002, 32.500004], (60, 32)), random.random((30, 32)) ** 4])
+    x = np.concatenate([x, -x]).astype(np.float32)
+    x[-1] = 3e38
+    expected = x.astype(np.float64) @ np.asarray(reference.dequantize(weight), np.float64).T
+    weight = checks.packed(backend, weight)
+    run = jax.jit(backend.matmul(x, weight, np.dtype(np.float32), "int8")[0].run)
+    np.testing.assert_allclose(run(x, weight, None, None), expected, rtol=0.06)
 
 
 def check_extreme_bytes(backend):
@@ -90,7 +114,7 @@ def check_rounded_attention(backend, **options):
     queries, ends = queries.at[2].set(1).at[0, 0].set(0), np.int32([257, 131, 200])
     options = AttentionOptions(scale=0.2, may_round=True, **options)
     (kernel,) = backend.attention(queries, cache, options, None)
-    assert ("Tiled" in kernel.name) == (backend.isa.pair_instruction is None)
+    assert ("Tiled" in kernel.name) == (not backend.isa.multiplies_pairs)
     actual, expected = (
         jax.jit(run)(queries, cache, ends, None)
         for run in (kernel.run, functools.partial(reference.attention, options=options))
@@ -155,6 +179,9 @@ def check_packed_attention(backend, lengths, **options):
 def check_what_instruction_sets_differ_in(backend):
     check_extreme_bytes(backend)
     check_exact_rounded_matmul(backend, 5, TABLE)
+    check_exact_rounded_matmul(backend, 3, INT8, "int16")
+    for format in (INT8, TABLE):
+        check_rounded_sums_stay_in_range(backend, format)
     check_exact_rounded_matmul(backend, 1, QFormat(bits=3, group_size=32, zero="point"))
     checks.check_matmul(backend, 1, (37, 70), TABLE, jnp.float32, bias=True)
 
@@ -190,6 +217,7 @@ def check_format(backend, format):
         checks.check_matmul(backend, rows, (37, 200), format, jnp.float32)
         if format.kind in ("int", "table"):
             check_exact_rounded_matmul(backend, rows, format)
+            check_exact_rounded_matmul(backend, rows, format, "int16")
     if isinstance(backend.isa, Amx):
         weight, x = random_weight((37, 600), format), checks.normal((45, 600))
         packed = checks.packed(backend, weight)

@@ -7,7 +7,7 @@ import pytest
 
 import jquant_kernels
 from jquant_kernels import QArray, QFormat
-from jquant_kernels.samples import random_weight
+from jquant_kernels.samples import random_weight, relative_error
 from tests.kernels import checks
 from tests.kernels.cpu import suite
 from tests.kernels.cpu.suite import INT8, TABLE
@@ -63,11 +63,18 @@ def test_every_fp8_code_has_its_value(kind):
     np.testing.assert_array_equal(jquant_kernels.lookup(table, jnp.array([0])), expected)
 
 
-def test_rounding_keeps_zero_tiny_huge_and_non_finite_rows():
-    weight = jquant_kernels.pack(random_weight((37, 96), TABLE), "cpu")
+def test_precise_rounding_keeps_small_inputs_beside_a_large_one():
+    weight, x = random_weight((37, 96), INT8), checks.normal((20, 96)).at[:, 5].set(100)
+    actual = jquant_kernels.matmul(x, jquant_kernels.pack(weight, "cpu"), activations="precise")
+    assert relative_error(actual, jquant_kernels.matmul(x, weight)) < 1e-4
+
+
+@pytest.mark.parametrize(("format", "activations"), [(TABLE, "auto"), (INT8, "auto"), (INT8, "precise")])
+def test_rounding_keeps_zero_tiny_huge_and_non_finite_rows(format, activations):
+    weight = jquant_kernels.pack(random_weight((37, 96), format), "cpu")
     x = np.array(checks.normal((1, 96))) * np.array([1, 0, 2.0**-80, 2.0**100, 1, 1, 1], np.float32)[:, None]
     x[4:, 40] = np.nan, np.inf, -np.inf
-    y = np.asarray(jquant_kernels.matmul(x, weight))
+    y = np.asarray(jquant_kernels.matmul(x, weight, activations=activations))
     np.testing.assert_array_equal(y[1:4], y[0] * np.array([0, 2.0**-80, 2.0**100], np.float32)[:, None])
     assert not np.isfinite(y[4:]).any()
 

@@ -5,6 +5,7 @@ Kernels always work on vectors of `LANES` 32-bit lanes, which narrower processor
 
 import dataclasses
 import functools
+import itertools
 import os
 import platform
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ import numpy as np
 
 from jquant_kernels.cpu.codegen import amx
 from jquant_kernels.cpu.codegen.pointers import Pointer
-from jquant_kernels.cpu.codegen.values import Value, add_all, concatenate, constant, hidden, intrinsic, where
+from jquant_kernels.cpu.codegen.values import Value, concatenate, constant, hidden, intrinsic, where
 from jquant_kernels.errors import JQuantError
 
 LANES = 16
@@ -37,8 +38,9 @@ class Portable:
         bulk_rows: the rows of that tile when there are many: few enough that no sum leaves its register.
         float_tile: the same as `tile`, for products of floats.
         signed_weights: whether `dot_products` reads weight bytes as signed.
+        wants_runs: whether inputs are worth rounding more coarsely, so that `dot_products` can be given a `run`.
         converts_halves: whether the processor widens float16.
-        pair_instruction: that of `multiply_add_pairs`, if the processor has one.
+        multiplies_pairs: whether it has `multiply_add_pairs`, and so `pair_products`.
     """
 
     triple: str = dataclasses.field(default_factory=llvm.get_process_triple)
@@ -50,8 +52,9 @@ class Portable:
     bulk_rows: ClassVar[int] = 2
     float_tile: ClassVar[tuple[int, int]] = (4, 1)
     signed_weights: ClassVar[bool] = False
+    wants_runs: ClassVar[bool] = False
     converts_halves: ClassVar[bool] = False
-    pair_instruction: ClassVar[str | None] = None
+    multiplies_pairs: ClassVar[bool] = False
 
     def __str__(self) -> str:
         return type(self).__name__.lower()
@@ -60,18 +63,32 @@ class Portable:
     def architecture(self) -> str:
         return self.triple.split("-")[0].replace("arm64", "aarch64")
 
-    def dot_products(self, steps: int, weights: Steps, inputs: Steps, starts: Sequence[Value], bits: int) -> Grid:
+    def dot_products(
+        self, steps: int, weights: Steps, inputs: Steps, starts: Sequence[Value], bits: int, run: int | None = None
+    ) -> Grid:
         """Exact int32 `[row][column]`: `starts[row]` plus, in each lane, the weight bytes times the signed input bytes.
 
-        Weights are cut into digits of 4 bits, whose products can be summed in 16 bits over 8 steps.
+        Each half of a lane sums its two products in 16 bits over a `run` of steps, which the caller may name if it
+        knows that they fit. Otherwise the run follows from `bits`, and whole bytes are cut into two digits.
         """
-        assert steps <= 8
-        # One register of each vector at a time, or the sums would not fit in the registers.
-        pieces = [self._digit_products(steps, weights, inputs, bits, piece) for piece in range(self.pieces)]
-        return [
-            [concatenate(parts) + start for parts in zip(*rows, strict=True)]
-            for start, *rows in zip(starts, *pieces, strict=True)
-        ]
+        shifts = (0, 4) if run is None and bits == 8 else (0,)
+        length = run or min(steps, 128 >> bits // len(shifts))
+        products = functools.partial(self._run_products, steps, inputs, len(starts), shifts, length)
+        return self._by_piece(products, weights, starts)
+
+    def pair_products(self, steps: int, weights: Steps, inputs: Steps, starts: Sequence[Value]) -> Grid:
+        """`dot_products` with int16 inputs, two words to a step: those for the even bytes, then for the odd ones."""
+
+        def products(own: Steps) -> Grid:
+            sums: Grid = []
+            for step, half in np.ndindex(steps, 2):
+                columns = [(words.view(np.uint16) >> 8 * half & 0xFF).view(np.int32) for words in own(step)]
+                sums = sums or [[column ^ column for column in columns] for _ in starts]
+                for row, word in zip(sums, inputs(2 * step + half), strict=True):
+                    row[:] = (self.multiply_add_pairs(word, *each) for each in zip(columns, row, strict=True))
+            return sums
+
+        return self._by_piece(products, weights, starts)
 
     def lookup_bytes(self, table: Pointer, indices: Value) -> Value:
         """Entries of a table of 16 bytes, for byte indices."""
@@ -83,25 +100,45 @@ class Portable:
 
     def multiply_add_pairs(self, word: Value, words: Value, sums: Value) -> Value:
         """Adds to each lane the two products of its int16 halves and those of `word`."""
-        assert self.pair_instruction is not None
-        return self._native(self.pair_instruction, sums, sums, words.view(np.int16), word.splat(LANES).view(np.int16))
+        raise NotImplementedError
 
-    def _digit_products(self, steps: int, weights: Steps, inputs: Steps, bits: int, piece: int) -> Grid:
-        """The sums of `dot_products` for one register of each vector."""
-        shifts = range(0, bits, 4)
+    def _by_piece(self, products: Callable[[Steps], Grid], weights: Steps, starts: Sequence[Value]) -> Grid:
+        """Takes one register of each vector of weights at a time, or the sums would not fit in the registers."""
+
+        def own(piece: int, step: int) -> list[Value]:
+            return [words.split(self.pieces)[piece] for words in weights(step)]
+
+        pieces = [products(functools.partial(own, piece)) for piece in range(self.pieces)]
+        return [
+            [concatenate(parts) + start for parts in zip(*rows, strict=True)]
+            for start, *rows in zip(starts, *pieces, strict=True)
+        ]
+
+    def _run_products(
+        self, steps: int, inputs: Steps, rows: int, shifts: Sequence[int], run: int, weights: Steps
+    ) -> Grid:
+        keep = self._in_order if rows > 1 else lambda value: value
+        width, together = len(weights(0)), min(run, 2)
         sums: dict[tuple[int, int, int], Value] = {}
-        for step in range(steps):
-            own = (words.split(self.pieces)[piece] for words in weights(step))
-            digits, rows = [[words >> shift & 0x0F0F0F0F for shift in shifts] for words in own], inputs(step)
-            for row, column, digit in np.ndindex(len(rows), len(digits), len(shifts)):
-                pairs = self._multiply_bytes(digits[column][digit], rows[row].splat(LANES // self.pieces))
-                added = sums[row, column, digit] + pairs if step else pairs
-                sums[row, column, digit] = self._in_order(added) if len(rows) > 1 else added
-
-        def total(row: int, column: int) -> Value:
-            return add_all([self._add_pairs(sums[row, column, at], shift) for at, shift in enumerate(shifts)])
-
-        return [[total(row, column) for column in range(len(digits))] for row in range(len(rows))]
+        totals: dict[tuple[int, int], Value] = {}
+        for first in range(0, steps, together):
+            digits = {
+                (step, column, shift): words >> shift & 0x0F0F0F0F if len(shifts) > 1 else words
+                for step in range(first, first + together)
+                for column, words in enumerate(weights(step))
+                for shift in shifts
+            }
+            for row in range(rows):
+                for (step, column, shift), digit in digits.items():
+                    pairs = self._multiply_bytes(digit, inputs(step)[row].splat(digit.lanes))
+                    sums[row, column, shift] = sums[row, column, shift] + pairs if step % run else pairs
+                for column, shift in itertools.product(range(width), shifts):
+                    if (first + together) % run:
+                        sums[row, column, shift] = keep(sums[row, column, shift])
+                    else:
+                        added = self._add_pairs(sums[row, column, shift], shift)
+                        totals[row, column] = keep(totals[row, column] + added if (row, column) in totals else added)
+        return [[totals[row, column] for column in range(width)] for row in range(rows)]
 
     def _multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
         """Int16 sums of two neighbouring products."""
@@ -116,7 +153,8 @@ class Portable:
         return value
 
     def _by_register(self, operation: Callable[..., Value], *operands: Value) -> Value:
-        pieces = zip(*(operand.split(self.pieces) for operand in operands), strict=True)
+        count = self.pieces * operands[0].nbytes // (4 * LANES)
+        pieces = zip(*(operand.split(count) for operand in operands), strict=True)
         return concatenate([operation(*piece) for piece in pieces])
 
     def _native(self, name: str, like: Value, *operands: Value) -> Value:
@@ -127,9 +165,12 @@ class Portable:
 class _ByteDots(Portable):
     """Has an instruction that adds four byte products to each 32-bit lane."""
 
+    wants_runs = False
     dot_instruction: ClassVar[str]
 
-    def dot_products(self, steps: int, weights: Steps, inputs: Steps, starts: Sequence[Value], bits: int) -> Grid:
+    def dot_products(
+        self, steps: int, weights: Steps, inputs: Steps, starts: Sequence[Value], bits: int, run: int | None = None
+    ) -> Grid:
         sums: Grid = []
         for step in range(steps):
             columns = [words.view(np.uint8) for words in weights(step)]
@@ -145,9 +186,11 @@ class Avx2(Portable):
     architectures = ("x86_64",)
     features: ClassVar[tuple[str, ...]] = ("avx2", "fma", "f16c")
     pieces = 2
-    tile = (4, 1)
-    bulk_rows = 5
+    tile = (8, 1)
+    bulk_rows = 8
+    wants_runs = True
     converts_halves = True
+    multiplies_pairs = True
 
     def lookup_bytes(self, table: Pointer, indices: Value) -> Value:
         return self._native("x86.avx2.pshuf.b", indices, concatenate([table.load(16)] * 4), indices)
@@ -156,6 +199,13 @@ class Avx2(Portable):
         halves = [concatenate([(table + start).load(8)] * 2) for start in (0, 8)]
         low, high = (self._native("x86.avx2.permps", half, half, indices) for half in halves)
         return where(indices > 7, high, low)
+
+    def multiply_add_pairs(self, word: Value, words: Value, sums: Value) -> Value:
+        spread = word.splat(sums.lanes).view(np.int16)
+        return self._by_register(self._multiply_add_pairs, sums, words.view(np.int16), spread)
+
+    def _multiply_add_pairs(self, sums: Value, left: Value, right: Value) -> Value:
+        return self._in_order(sums + intrinsic("x86.avx2.pmadd.wd", sums, left, right))
 
     def _multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
         return intrinsic(
@@ -171,14 +221,22 @@ class Avx2(Portable):
         return hidden(value, "x", in_order=True)
 
 
-class AvxVnni(_ByteDots, Avx2):
+class _Vnni(_ByteDots, Avx2):
+    pair_instruction: ClassVar[str]
+
+    def _multiply_add_pairs(self, sums: Value, left: Value, right: Value) -> Value:
+        return intrinsic(self.pair_instruction, sums, sums, left, right)
+
+
+class AvxVnni(_Vnni):
     features = (*Avx2.features, "avxvnni")
+    tile = (4, 1)
     bulk_rows = 4
     dot_instruction = "x86.avx512.vpdpbusd.256"
     pair_instruction = "x86.avx512.vpdpwssd.256"
 
 
-class Avx512Vnni(_ByteDots, Avx2):
+class Avx512Vnni(_Vnni):
     features = (*Avx2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
     pieces = 1
     tile = (8, 2)
