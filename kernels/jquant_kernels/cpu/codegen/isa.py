@@ -73,8 +73,8 @@ class Portable:
         """
         shifts = (0, 4) if run is None and bits == 8 else (0,)
         length = run or min(steps, 128 >> bits // len(shifts))
-        products = functools.partial(self._run_products, steps, inputs, len(starts), shifts, length)
-        return self._by_piece(products, weights, starts)
+        products = functools.partial(self._run_products, steps, inputs, starts, shifts, length)
+        return self._in_registers(products, weights, 2 if self.wants_runs and len(shifts) == 1 else 1)
 
     def pair_products(self, steps: int, weights: Steps, inputs: Steps, starts: Sequence[Value]) -> Grid:
         """`dot_products` with int16 inputs, two words to a step: those for the even bytes, then for the odd ones."""
@@ -83,12 +83,12 @@ class Portable:
             sums: Grid = []
             for step, half in np.ndindex(steps, 2):
                 columns = [(words.view(np.uint16) >> 8 * half & 0xFF).view(np.int32) for words in own(step)]
-                sums = sums or [[column ^ column for column in columns] for _ in starts]
+                sums = sums or [[start.splat(column.lanes) for column in columns] for start in starts]
                 for row, word in zip(sums, inputs(2 * step + half), strict=True):
                     row[:] = (self.multiply_add_pairs(word, *each) for each in zip(columns, row, strict=True))
             return sums
 
-        return self._by_piece(products, weights, starts)
+        return self._in_registers(products, weights, self.pieces)
 
     def lookup_bytes(self, table: Pointer, indices: Value) -> Value:
         """Entries of a table of 16 bytes, for byte indices."""
@@ -102,25 +102,29 @@ class Portable:
         """Adds to each lane the two products of its int16 halves and those of `word`."""
         raise NotImplementedError
 
-    def _by_piece(self, products: Callable[[Steps], Grid], weights: Steps, starts: Sequence[Value]) -> Grid:
-        """Takes one register of each vector of weights at a time, or the sums would not fit in the registers."""
+    def _in_registers(self, products: Callable[[Steps], Grid], weights: Steps, at_once: int) -> Grid:
+        """Gives `products` the weights as single registers, `at_once` of each vector's, or the sums would not fit."""
 
-        def own(piece: int, step: int) -> list[Value]:
-            return [words.split(self.pieces)[piece] for words in weights(step)]
+        def own(first: int, step: int) -> list[Value]:
+            return [piece for words in weights(step) for piece in words.split(self.pieces)[first : first + at_once]]
 
-        pieces = [products(functools.partial(own, piece)) for piece in range(self.pieces)]
+        turns = [products(functools.partial(own, first)) for first in range(0, self.pieces, at_once)]
         return [
-            [concatenate(parts) + start for parts in zip(*rows, strict=True)]
-            for start, *rows in zip(starts, *pieces, strict=True)
+            [
+                concatenate([piece for turn in row for piece in turn[column : column + at_once]])
+                for column in range(0, len(row[0]), at_once)
+            ]
+            for row in zip(*turns, strict=True)
         ]
 
     def _run_products(
-        self, steps: int, inputs: Steps, rows: int, shifts: Sequence[int], run: int, weights: Steps
+        self, steps: int, inputs: Steps, starts: Sequence[Value], shifts: Sequence[int], run: int, weights: Steps
     ) -> Grid:
+        rows = len(starts)
         keep = self._in_order if rows > 1 else lambda value: value
         width, together = len(weights(0)), min(run, 2)
         sums: dict[tuple[int, int, int], Value] = {}
-        totals: dict[tuple[int, int], Value] = {}
+        totals = [[start] * width for start in starts]
         for first in range(0, steps, together):
             digits = {
                 (step, column, shift): words >> shift & 0x0F0F0F0F if len(shifts) > 1 else words
@@ -137,8 +141,8 @@ class Portable:
                         sums[row, column, shift] = keep(sums[row, column, shift])
                     else:
                         added = self._add_pairs(sums[row, column, shift], shift)
-                        totals[row, column] = keep(totals[row, column] + added if (row, column) in totals else added)
-        return [[totals[row, column] for column in range(width)] for row in range(rows)]
+                        totals[row][column] = keep(totals[row][column] + added)
+        return totals
 
     def _multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
         """Int16 sums of two neighbouring products."""
@@ -187,7 +191,7 @@ class Avx2(Portable):
     features: ClassVar[tuple[str, ...]] = ("avx2", "fma", "f16c")
     pieces = 2
     tile = (8, 1)
-    bulk_rows = 8
+    bulk_rows = 6
     wants_runs = True
     converts_halves = True
     multiplies_pairs = True
