@@ -37,7 +37,7 @@ from jquant_kernels.rowwise import Nonlinearity, Normalization, Rotation
 _ALLOCATOR = Allocator()
 _CACHE_DTYPES = (*FLOAT_DTYPES, np.dtype(np.int8))
 _MOST_FLOAT32_ROWS = 32
-_MOST_SPAN_QUERIES = 8
+_MOST_SPAN_QUERIES, _MOST_QUERY_VECTORS = 8, 4
 # So few tokens get the very bits of decoding them one by one, which speculation needs: rounding magnifies a last bit.
 _MOST_STEPS = 15
 # With less, rounding the keys and values costs what it saves.
@@ -201,11 +201,11 @@ class CpuBackend(Backend):
             # A task rounds the keys once for all its bands, but each thread needs a few tasks.
             bands = batch * count * heads // (amx.SIDE * _TASKS_PER_THREAD * thread_count())
             return AmxAttention(bands=min(_power_of_two(max(bands, 2)), 8, _LARGEST_HEAD // head_dim), **shared)
-        widest = self.isa.float_tile[1] if head_dim <= _LARGEST_HEAD // 2 else 1
+        widest = _MOST_QUERY_VECTORS if head_dim <= _LARGEST_HEAD // 2 else 1
         width = min(widest, _power_of_two(-(-count * group // LANES)))
         if options.packed:
             # A tile reads the keys of every sequence that it touches.
-            return TiledAttention(width=min(width, 2), **shared)
+            return TiledAttention(width=min(width, 2, self.isa.float_tile[1]), **shared)
         if options.causal and count <= _MOST_STEPS and group <= _MOST_SPAN_QUERIES:
             return SpanAttention(queries=group, bands=count, **shared)
         if count * group <= _MOST_SPAN_QUERIES:

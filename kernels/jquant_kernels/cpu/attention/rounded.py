@@ -26,8 +26,8 @@ class _RoundedTile(Tile):
 
     exp_terms = 4
 
-    def __init__(self, problem: Problem, width: int, key_head: Value, first_query: Value) -> None:
-        super().__init__(problem, width, key_head, first_query)
+    def __init__(self, problem: Problem, vectors: int, key_head: Value, first_query: Value) -> None:
+        super().__init__(problem, vectors, key_head, first_query)
         self.words = self.head_dim // 2
         self.query_words, self.weight_words = (
             stack(np.int32, self.words * self.size),
@@ -39,7 +39,7 @@ class _RoundedTile(Tile):
 
     def _read_queries(self) -> None:
         super()._read_queries()
-        for lane in loop(0, self.size, LANES):
+        for lane in loop(0, self.in_use, LANES):
             squares = Variable(zeros())
             for at in loop(0, self.head_dim):
                 features = (self.queries + at * self.size + lane).load(LANES)
@@ -68,9 +68,9 @@ class _RoundedTile(Tile):
             )
         super()._multiply_keys(count)
 
-    def _scores(self, start: Value) -> Grid:
-        sums = self._product(self.words, self.row_words + start * self.words, (self.words, 1), self.query_words)
-        rows = enumerate(self._scaled(sums, self.query_scales))
+    def _scores(self, start: Value, lane: Value) -> Grid:
+        sums = self._product(self.words, self.row_words + start * self.words, (self.words, 1), self.query_words + lane)
+        rows = enumerate(self._scaled(sums, self.query_scales + lane))
         return [[each * (self.row_scales + start + row).load() for each in products] for row, products in rows]
 
     def _mix_values(self, count: Value) -> None:
@@ -80,7 +80,7 @@ class _RoundedTile(Tile):
             store_vectors(
                 self.row_words + slot * self.words, (round_to_pairs(low, first, high, second) for low, high in pairs)
             )
-        for lane in loop(0, self.size, LANES):
+        for lane in loop(0, self.in_use, LANES):
             self._round_weights(lane, count)
         super()._mix_values(count)
 
@@ -97,9 +97,9 @@ class _RoundedTile(Tile):
             low, high = ((self.weights + (2 * pair + at) * self.size + lane).load(LANES) for at in range(2))
             (self.weight_words + pair * self.size + lane).store(round_to_pairs(low, factor, high, factor))
 
-    def _mixture(self, start: Value, count: Value) -> Grid:
-        sums = self._product(ceil_div(count, 2), self.row_words + start, (1, self.head_dim), self.weight_words)
-        return self._scaled(sums, self.weight_scales)
+    def _mixture(self, start: Value, lane: Value, count: Value) -> Grid:
+        sums = self._product(ceil_div(count, 2), self.row_words + start, (1, self.head_dim), self.weight_words + lane)
+        return self._scaled(sums, self.weight_scales + lane)
 
     def _row(self, slot: Value) -> list[Value]:
         return load_vectors(self.rows + slot * self.padded_dim, self.problem.kernel.vectors)

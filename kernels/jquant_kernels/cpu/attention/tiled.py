@@ -19,16 +19,24 @@ SLOTS = 64
 
 
 class Tile:
-    """In every array but `rows`, which holds widened keys or values, the last axis is the queries."""
+    """In every array but `rows`, which holds widened keys or values, the last axis is the queries.
+
+    A product takes `width` vectors of queries, and the tile has room for `size` queries, which share each widening.
+    """
 
     exp_terms = FLOAT32_EXP_TERMS
 
-    def __init__(self, problem: Problem, width: int, key_head: Value, first_query: Value) -> None:
-        self.problem, self.width, self.key_head, self.first_query = problem, width, key_head, first_query
-        self.head_dim, self.height = problem.kernel.head_dim, problem.kernel.isa.float_tile[0]
-        self.size, self.padded_dim = width * LANES, problem.kernel.vectors * LANES
+    def __init__(self, problem: Problem, vectors: int, key_head: Value, first_query: Value) -> None:
+        self.problem, self.key_head, self.first_query = problem, key_head, first_query
+        self.height, self.width = problem.kernel.isa.float_tile[0], min(vectors, problem.kernel.isa.float_tile[1])
+        self.head_dim, self.size = problem.kernel.head_dim, vectors * LANES
+        self.padded_dim = problem.kernel.vectors * LANES
+        self.count = minimum(self.size, problem.queries_per_head - first_query)
+        self.in_use = ceil_div(self.count, self.width * LANES) * (self.width * LANES)
         self.queries, self.mixed = (stack(np.float32, self.padded_dim * self.size) for _ in range(2))
-        self.weights, self.bias = (stack(np.float32, (SLOTS + 1) * self.size) for _ in range(2))
+        self.weights = stack(np.float32, (SLOTS + 1) * self.size)
+        # For one vector of queries. Masked in place, the scores would get a masked store, which is slow with AVX2.
+        self.bias, self.scores = (stack(np.float32, SLOTS * LANES) for _ in range(2))
         self.firsts, self.ends = (stack(np.int32, self.size) for _ in range(2))
         self.largest, self.total, self.decay = (stack(np.float32, self.size) for _ in range(3))
         self.rows = stack(np.float32, SLOTS * self.padded_dim)
@@ -44,7 +52,7 @@ class Tile:
             count = minimum(SLOTS, end - first)
             self._widen(self.problem.keys, first, count)
             self._multiply_keys(count)
-            for lane in loop(0, self.size, LANES):
+            for lane in loop(0, self.in_use, LANES):
                 self._exponentiate(lane, first, count)
             self._widen(self.problem.values, first, count)
             self._mix_values(count)
@@ -58,15 +66,15 @@ class Tile:
             (self.sources + number).store(query.source.address)
             if query.bias is not None:
                 (self.bias_rows + number).store(query.bias.address)
-        for lane in loop(0, self.size, LANES):
+        for lane in loop(0, self.in_use, LANES):
             for start in loop(0, self.head_dim, LANES):
                 for row, square in transposing(self.queries + start * self.size + lane, self.size):
                     source = (self.sources + lane + row).follow(np.float32) + start
                     square.store(load_some(source, self.head_dim - start) * self.problem.scale)
         self.mixed.clear(self.padded_dim * self.size)
         self.rows.clear(SLOTS * self.padded_dim)
-        store_vectors(self.largest, [lowest_scores()] * self.width)
-        store_vectors(self.total, [zeros()] * self.width)
+        store_vectors(self.largest, [lowest_scores()] * (self.size // LANES))
+        self.total.clear(self.size)
 
     def _widen(self, buffer: CacheBuffer, first: Value, count: Value) -> None:
         for index in loop(0, count):
@@ -75,18 +83,20 @@ class Tile:
             store_vectors(self.rows + index * self.padded_dim, buffer.read(slot))
 
     def _multiply_keys(self, count: Value) -> None:
-        for start in loop(0, count, self.height):
-            for row, products in enumerate(self._scores(start)):
-                store_vectors(self.weights + (start + row) * self.size, products)
+        for lane in loop(0, self.in_use, self.width * LANES):
+            for start in loop(0, count, self.height):
+                for row, products in enumerate(self._scores(start, lane)):
+                    store_vectors(self.weights + (start + row) * self.size + lane, products)
 
-    def _scores(self, start: Value) -> Grid:
-        return self._product(self.head_dim, self.rows + start * self.padded_dim, (self.padded_dim, 1), self.queries)
+    def _scores(self, start: Value, lane: Value) -> Grid:
+        keys = self.rows + start * self.padded_dim
+        return self._product(self.head_dim, keys, (self.padded_dim, 1), self.queries + lane)
 
-    def _mixture(self, start: Value, count: Value) -> Grid:
-        return self._product(count, self.rows + start, (1, self.padded_dim), self.weights)
+    def _mixture(self, start: Value, lane: Value, count: Value) -> Grid:
+        return self._product(count, self.rows + start, (1, self.padded_dim), self.weights + lane)
 
     def _product(self, depth: Value | int, left: Pointer, strides: tuple[int, int], right: Pointer) -> Grid:
-        """`left` `[height, depth]` times `right` `[depth, size]`, as floats or as words of two int16."""
+        """`left` `[height, depth]` times `width` vectors of `right` `[depth, size]`: floats, or pairs of int16."""
         sums = Sums(self.height, self.width, left.dtype)
         step = multiply_add if left.dtype == np.float32 else self.problem.kernel.isa.multiply_add_pairs
         for at in loop(0, depth):
@@ -109,12 +119,11 @@ class Tile:
             slot, weights = (first + index).astype(np.int32), self.weights + index * self.size + lane
             bias = (self.bias + index * LANES).load(LANES) if has_bias else None
             scores = self.problem.score(weights.load(LANES), bias, (firsts <= slot) & (ends > slot))
-            weights.store(scores)
+            (self.scores + index * LANES).store(scores)
             largest.value = maximum(scores, largest.value)
         for index in loop(0, count):
-            weights = self.weights + index * self.size + lane
-            powers = exp(weights.load(LANES) - largest.value, self.exp_terms)
-            weights.store(powers)
+            powers = exp((self.scores + index * LANES).load(LANES) - largest.value, self.exp_terms)
+            (self.weights + index * self.size + lane).store(powers)
             total.value += powers
         decay = exp(old_largest - largest.value)
         (self.decay + lane).store(decay)
@@ -122,20 +131,20 @@ class Tile:
         (self.total + lane).store(multiply_add((self.total + lane).load(LANES), decay, total.value))
 
     def _mix_values(self, count: Value) -> None:
-        for start in loop(0, self.head_dim, self.height):
-            for row, added in enumerate(self._mixture(start, count)):
-                mixed = self.mixed + (start + row) * self.size
-                old, decay = load_vectors(mixed, self.width), load_vectors(self.decay, self.width)
-                store_vectors(mixed, map(multiply_add, old, decay, added))
+        for lane in loop(0, self.in_use, self.width * LANES):
+            for start in loop(0, self.head_dim, self.height):
+                for row, added in enumerate(self._mixture(start, lane, count)):
+                    mixed = self.mixed + (start + row) * self.size + lane
+                    old, decay = load_vectors(mixed, self.width), load_vectors(self.decay + lane, self.width)
+                    store_vectors(mixed, map(multiply_add, old, decay, added))
 
     def _write_results(self) -> None:
-        count = minimum(self.size, self.problem.queries_per_head - self.first_query)
-        for lane in loop(0, count, LANES):
+        for lane in loop(0, self.count, LANES):
             factor = normalizer((self.total + lane).load(LANES))
             for start in loop(0, self.head_dim, LANES):
                 for row, square in transposing(self.rows + start, self.padded_dim):
                     square.store((self.mixed + (start + row) * self.size + lane).load(LANES) * factor)
-            for row in loop(0, minimum(LANES, count - lane)):
+            for row in loop(0, minimum(LANES, self.count - lane)):
                 target = self.problem.query(self.key_head, self.first_query + lane + row).target
                 target.copy_from(self.rows + row * self.padded_dim, self.head_dim)
 

@@ -57,10 +57,13 @@ def transposing(target: Pointer, stride: int) -> Iterator[tuple[Value, Pointer]]
     square = stack(np.float32, LANES * LANES)
     for row in loop(0, LANES):
         yield row, square + row * LANES
-    rows, half = load_vectors(square, LANES), LANES // 2
-    zipped = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
-    for _ in range(half.bit_length()):
-        rows = [part for at in range(half) for part in rows[at].shuffle(zipped, rows[at + half]).split(2)]
+    rows = load_vectors(square, LANES)
+    # Swaps ever smaller corners, which takes few shuffles across registers where a vector is several.
+    for size in (8, 4, 2, 1):
+        low = [lane + (LANES - size) * bool(lane & size) for lane in range(LANES)]
+        for at in (at for at in range(LANES) if not at & size):
+            first, second = rows[at], rows[at + size]
+            rows[at], rows[at + size] = (first.shuffle([lane + by for lane in low], second) for by in (0, size))
     store_vectors(target, rows, stride)
 
 
