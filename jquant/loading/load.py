@@ -55,7 +55,7 @@ def load(
         mesh: devices to spread the model over: a `jax.sharding.Mesh`, or sizes such as `{"data": 2, "model": 4}` or
             "model=4". The axis "model" splits each matrix, "data" the batch, and "fsdp" the batch and the stored bytes.
         config: for a state dict: a transformers config, its JSON as a dict, or the folder or Hub name that has it.
-        round_activations: whether CPU kernels may round activations, to int8 or bfloat16. Rounding that a
+        round_activations: whether CPU kernels may round activations, to 8 or 16 bits. Rounding that a
             checkpoint declares is part of the model, and always applied.
         progress: whether to draw a progress bar on stderr; by default, if that is a terminal.
     """

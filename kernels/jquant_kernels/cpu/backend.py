@@ -224,7 +224,7 @@ class CpuBackend(Backend):
         elif may_round and weight.format.kind in ("int", "table"):
             inputs = "rounded"
         most_rows, width = self.isa.tile
-        if inputs == "float":
+        if inputs in ("float", "precise"):
             most_rows = min(most_rows, math.prod(self.isa.float_tile))
         rows = _rows_per_matrix(weight, math.prod(x.shape[:-1]))
         shared: dict[str, Any] = {

@@ -13,7 +13,7 @@ from jquant_kernels.cpu.codegen.ffi import Frame, Handler
 from jquant_kernels.cpu.codegen.flow import finish, loop, when
 from jquant_kernels.cpu.codegen.isa import LANES
 from jquant_kernels.cpu.codegen.pointers import CACHE_LINE, Pointer
-from jquant_kernels.cpu.codegen.tiles import Sums
+from jquant_kernels.cpu.codegen.tiles import StoredSums, Sums
 from jquant_kernels.cpu.codegen.values import Operand, Value, ceil_div, constant, maximum, minimum, multiply_add
 from jquant_kernels.cpu.codegen.vectors import load_some, store_some, vector_or_less, zeros
 from jquant_kernels.cpu.layout import BLOCK, blocks_per_group
@@ -172,9 +172,10 @@ class Matmul(Handler):
         blocks_ahead = blocks_ahead if self.width == 1 else weights.blocks * self.width
         groups_ahead = ceil_div(blocks_ahead, weights.blocks_per_group) + 2
         only_word = band % self.encoding.format.bits if self.is_bulk else None
-        totals = Sums(self.height, self.width)
+        is_crowded = self.isa.stores_totals and self.inputs != "float" and self.height > 2
+        totals = (StoredSums if is_crowded else Sums)(self.height, self.width)
         for index, blocks in weights.walk(panels):
             for block in blocks:
                 block.prefetch(blocks_ahead, groups_ahead, only_word)
-            totals.values = accumulate(index, blocks, totals.values)
+            accumulate(index, blocks, totals)
         return totals

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jquant_kernels.cpu.codegen.ffi import Frame
-from jquant_kernels.cpu.codegen.isa import Grid
 from jquant_kernels.cpu.codegen.pointers import Pointer, stack
+from jquant_kernels.cpu.codegen.tiles import Sums
 from jquant_kernels.cpu.codegen.values import Value, add_all, constant, multiply_add, where
 from jquant_kernels.cpu.codegen.vectors import largest_magnitude, round_to_int, zeros
 from jquant_kernels.cpu.layout import BLOCK, STEPS
@@ -19,8 +19,8 @@ _LARGEST_CODE = 127
 # Sums that are in progress at once, to hide the latency of adding to them.
 _CHAINS = 4
 
-# Takes a block's number, its part of each panel, and the totals `[row][panel]`; gives the new totals.
-type Accumulate = Callable[[Value, Sequence[Block], Grid], Grid]
+# Takes a block's number, its part of each panel, and the totals `[row][panel]` to add to.
+type Accumulate = Callable[[Value, Sequence[Block], Sums], None]
 
 
 class FloatProducts:
@@ -31,7 +31,7 @@ class FloatProducts:
     def band(self, band: Value) -> Accumulate:
         starts = [self.rows.start(self.rows.bands.row(band, row)) for row in range(self.rows.height)]
 
-        def accumulate(index: Value, blocks: Sequence[Block], totals: Grid) -> Grid:
+        def accumulate(index: Value, blocks: Sequence[Block], totals: Sums) -> None:
             inputs = [start + index * BLOCK for start in starts]
             chains = max(1, _CHAINS // (len(inputs) * len(blocks)))
             sums = [[[zeros()] * chains for _ in blocks] for _ in inputs]
@@ -39,9 +39,9 @@ class FloatProducts:
                 for row, row_sums in zip(inputs, sums, strict=True):
                     for (column, values), chain in zip(columns, row_sums, strict=True):
                         chain[turn % chains] = multiply_add(values, (row + column).load(), chain[turn % chains])
-            return [
+            totals.values = [
                 [multiply_add(add_all(sums[row][at]), block.factor(), old[at]) for at, block in enumerate(blocks)]
-                for row, old in enumerate(totals)
+                for row, old in enumerate(totals.values)
             ]
 
         return accumulate
@@ -79,7 +79,7 @@ class IntegerProducts:
         if self.dtype == np.int8:
             products = functools.partial(self.isa.dot_products, bits=self.bits, run=self.run)
 
-        def accumulate(index: Value, blocks: Sequence[Block], totals: Grid) -> Grid:
+        def accumulate(index: Value, blocks: Sequence[Block], totals: Sums) -> None:
             inputs = [first + index * self.rows.height + row for row in range(self.rows.height)]
             sums = products(
                 STEPS,
@@ -94,9 +94,9 @@ class IntegerProducts:
                 total = multiply_add(products.astype(np.float32), scale * row["scale"].load(), total)
                 return total if shift is None else multiply_add(shift, row["sum"].load(), total)
 
-            return [
+            totals.values = [
                 [add(row, *each) for each in zip(row_sums, scales, shifts, old, strict=True)]
-                for row, row_sums, old in zip(inputs, sums, totals, strict=True)
+                for row, row_sums, old in zip(inputs, sums, totals.values, strict=True)
             ]
 
         return accumulate

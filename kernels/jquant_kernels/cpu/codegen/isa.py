@@ -39,6 +39,7 @@ class Portable:
         float_tile: the same as `tile`, for products of floats.
         signed_weights: whether `dot_products` reads weight bytes as signed.
         wants_runs: whether inputs are worth rounding more coarsely, so that `dot_products` can be given a `run`.
+        stores_totals: whether the integer sums of a tile leave no registers for its float totals.
         converts_halves: whether the processor widens float16.
         multiplies_pairs: whether it has `multiply_add_pairs`, and so `pair_products`.
     """
@@ -53,6 +54,7 @@ class Portable:
     float_tile: ClassVar[tuple[int, int]] = (4, 1)
     signed_weights: ClassVar[bool] = False
     wants_runs: ClassVar[bool] = False
+    stores_totals: ClassVar[bool] = False
     converts_halves: ClassVar[bool] = False
     multiplies_pairs: ClassVar[bool] = False
 
@@ -169,7 +171,7 @@ class Portable:
 class _ByteDots(Portable):
     """Has an instruction that adds four byte products to each 32-bit lane."""
 
-    wants_runs = False
+    wants_runs = stores_totals = False
     dot_instruction: ClassVar[str]
 
     def dot_products(
@@ -192,7 +194,7 @@ class Avx2(Portable):
     pieces = 2
     tile = (8, 1)
     bulk_rows = 6
-    wants_runs = True
+    wants_runs = stores_totals = True
     converts_halves = True
     multiplies_pairs = True
 

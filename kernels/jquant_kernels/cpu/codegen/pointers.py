@@ -61,6 +61,10 @@ class Pointer:
         """Asks for this line in the second-level cache. The address need not be valid."""
         effect("prefetch", self, "i32 0", "i32 2", "i32 1")
 
+    def pin(self) -> None:
+        """LLVM must take what is stored here as changed, and so cannot move it to registers."""
+        emit(f'call void asm sideeffect "", "r,~{{memory}}"({self})')
+
     def copy_from(self, source: "Pointer", count: Operand) -> None:
         effect("memcpy", self, source, unify(count)[0] * self.dtype.itemsize, "i1 false")
 

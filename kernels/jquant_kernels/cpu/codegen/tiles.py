@@ -43,6 +43,26 @@ class Sums:
         return room
 
 
+class StoredSums(Sums):
+    """Sums that stay on the stack. Where they do not fit in registers, LLVM's own spills copy them twice."""
+
+    def __init__(self, height: int, width: int) -> None:
+        self._height, self._width, self._room = height, width, stack(np.float32, height * width * LANES)
+        self._room.clear(height * width * LANES)
+
+    @property
+    def values(self) -> Grid:
+        self._room.pin()
+        return [load_vectors(self._room + row * self._width * LANES, self._width) for row in range(self._height)]
+
+    @values.setter
+    def values(self, grid: Grid) -> None:
+        store_vectors(self._room, (value for row in grid for value in row))
+
+    def spill(self) -> Pointer:
+        return self._room
+
+
 def load_vectors(source: Pointer, count: int) -> list[Value]:
     return [(source + at * LANES).load(LANES) for at in range(count)]
 
