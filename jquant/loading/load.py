@@ -90,7 +90,7 @@ def load(
         model = quantization.quantize(model, scheme, calibration=calibration, sources=sources, progress=progress)
         model = model if devices is None else quantization.to(model, mesh=devices.mesh)
     for _, layer in () if round_activations else layers(model):
-        if isinstance(layer, Matrix) and layer.is_quantized and layer.activations in ("auto", "precise"):
+        if isinstance(layer, Matrix) and layer.is_quantized and layer.activations in jquant_kernels.OPTIONAL_ROUNDING:
             layer.activations = "float"
     if name in ("gpu", "tpu"):
         verify_kernels(model, arithmetic)

@@ -51,7 +51,7 @@ class SelfAttention(nnx.Module):
             window=spec.window,
             soft_cap=spec.soft_cap,
             packed=context.spans is not None,
-            may_round=self.qkv.is_quantized and self.qkv.activations != "float",
+            may_round=self.qkv.is_quantized and self.qkv.activations in jquant_kernels.OPTIONAL_ROUNDING,
         )
         bias = context.shared_bias
         if bias is None:

@@ -11,6 +11,7 @@ from flax import nnx
 from jquant.errors import SchemeError
 from jquant.nn.layer import Layer, layers
 from jquant.quantization.recipes import Recipe, Static
+from jquant_kernels import OPTIONAL_ROUNDING
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -123,8 +124,9 @@ class Scheme:
 
     def with_float_activations(self) -> Self:
         """The same scheme, but CPU kernels round no activations of their own accord."""
-        optional = ("auto", "precise")
-        return self.map(lambda r: dataclasses.replace(r, activations="float") if r.activations in optional else r)
+        return self.map(
+            lambda r: dataclasses.replace(r, activations="float") if r.activations in OPTIONAL_ROUNDING else r
+        )
 
     def map(self, change: Callable[[Recipe], Recipe]) -> Self:
         """The same scheme with every recipe changed."""

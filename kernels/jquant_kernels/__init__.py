@@ -6,13 +6,14 @@ from jquant_kernels.dispatch.dense import float_matmul, lookup, matmul
 from jquant_kernels.dispatch.experts import expert_matmul
 from jquant_kernels.dispatch.explain import Explanation, explain, verify
 from jquant_kernels.dispatch.fusions import activate, feed_forward, fused_matmul, normalize, split_heads, take
-from jquant_kernels.dispatch.operands import Activations
+from jquant_kernels.dispatch.operands import OPTIONAL_ROUNDING, Activations
 from jquant_kernels.errors import JQuantError, KernelWarning, OperandError
 from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 from jquant_kernels.qarray import BackendName, QArray, QFormat
 from jquant_kernels.rowwise import Nonlinearity, Normalization, Rotation
 
 __all__ = [
+    "OPTIONAL_ROUNDING",
     "Activations",
     "AttentionOptions",
     "BackendName",

@@ -15,6 +15,7 @@ import pytest
 from flax import nnx
 
 import jquant
+import jquant_kernels
 from jquant import specs
 from jquant.checkpoints.saved import spec_json
 from jquant.checkpoints.staging import staged
@@ -135,6 +136,21 @@ def test_a_saved_float_model_can_be_quantized_once(tmp_path):
         load(tmp_path / "int8", quantize="int8")
     exact = load(tmp_path / "int8", round_activations=False)
     assert {layer.activations for _, layer in layers(exact) if layer.is_quantized} == {"float"}
+
+
+@pytest.mark.parametrize(("scheme", "rounds"), [("int8", True), ("int8", False), ("w8a8", False)])
+def test_round_activations_also_governs_attention(scheme, rounds, monkeypatch):
+    model = load(small_llama()[1], quantize=scheme, round_activations=rounds)
+    seen, attend = set(), jquant_kernels.attention
+
+    def spy(queries, cache, ends, options, **more):
+        seen.add(options.may_round)
+        return attend(queries, cache, ends, options, **more)
+
+    monkeypatch.setattr(jquant_kernels, "attention", spy)
+    # No other test has traced this shape.
+    jax.eval_shape(model, np.ones((7, 13), np.int32))
+    assert seen == {rounds}
 
 
 def test_tokenizer_processor_and_modules_travel_along(tmp_path):

@@ -17,6 +17,8 @@ from jquant_kernels.cpu.rowwise import activated
 from jquant_kernels.rowwise import Nonlinearity
 
 _BLOCKS_ROUNDED_PER_TASK = 512
+# Keeps the inverse of a scale finite, and gives a code of 0 to inputs so small that `_extents` loses them.
+_SMALLEST_MAGNITUDE = 2.0**-110
 
 
 class Rows:
@@ -116,9 +118,7 @@ class Rounding:
         if row_scale is None:
             largest = reduce_each(load_vectors(halves, LANES), maximum).view(np.float32)
             limit = np.iinfo(self.dtype).max * self._shrinking
-            # Keeps the inverse of a scale finite.
-            smallest = float(np.finfo(np.float32).tiny) * (limit + 1)
-            scales, factors = largest * (1 / limit), spilled(limit / maximum(smallest, largest))
+            scales, factors = largest * (1 / limit), spilled(limit / maximum(_SMALLEST_MAGNITUDE, largest))
         else:
             scales = (row_scale + number).load().splat(LANES)
         for index in loop(0, count):

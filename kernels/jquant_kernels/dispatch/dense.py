@@ -13,7 +13,14 @@ from jquant_kernels import reference
 from jquant_kernels.backend import MayRound
 from jquant_kernels.dispatch import calls, selection
 from jquant_kernels.dispatch.backends import get_backend, resolve_backend, to_input_order, unpack
-from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_product, check_quantized
+from jquant_kernels.dispatch.operands import (
+    OPTIONAL_ROUNDING,
+    Activations,
+    as_int32,
+    check_floats,
+    check_product,
+    check_quantized,
+)
 from jquant_kernels.dispatch.transforms import batched_by_rows, differentiated_as
 from jquant_kernels.errors import OperandError
 from jquant_kernels.qarray import QArray
@@ -76,7 +83,7 @@ def matmul(
 
 def may_round(weight: QArray, activations: Activations, rows: int, shape: tuple[int, ...]) -> MayRound:
     """`shape` is that of the caller's input. With more than two axes, its second counts a sequence's tokens."""
-    if weight.layout.backend != "cpu" or activations not in ("auto", "precise"):
+    if weight.layout.backend != "cpu" or activations not in OPTIONAL_ROUNDING:
         return False
     if activations == "precise":
         return "int16"

@@ -10,6 +10,8 @@ from jquant_kernels.errors import OperandError
 from jquant_kernels.qarray import QArray
 
 Activations = Literal["auto", "precise", "float", "int8", "fp8"]
+# With these, a CPU kernel may round of its own accord.
+OPTIONAL_ROUNDING: tuple[Activations, ...] = ("auto", "precise")
 
 
 def check_floats(**arrays: Any) -> None:

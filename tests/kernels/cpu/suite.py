@@ -87,13 +87,17 @@ def check_rounded_sums_stay_in_range(backend, format):
     table = WHOLE_TABLE if format.kind == "table" else None
     weight = dataclasses.replace(weight, codes=codes, scale=np.full((2, 1), 2.0**-14, np.float16), table=table)
     random = np.random.default_rng(0)
-    x = np.concatenate([random.choice([31.5, 31.5, 31.500002, 32.500004], (60, 32)), random.random((30, 32)) ** 4])
+    ties = np.pad([[31.5, 31.5, 31.5, 32.5]], ((0, 0), (0, 28))) * random.uniform(1, 2, (60, 1))
+    x = np.concatenate([ties, random.random((30, 32)) ** 4, np.full((1, 32), 3e38)])
     x = np.concatenate([x, -x]).astype(np.float32)
-    x[-1] = 3e38
     expected = x.astype(np.float64) @ np.asarray(reference.dequantize(weight), np.float64).T
     weight = checks.packed(backend, weight)
     run = jax.jit(backend.matmul(x, weight, np.dtype(np.float32), "int8")[0].run)
     np.testing.assert_allclose(run(x, weight, None, None), expected, rtol=0.06)
+    # Sums of such inputs are flushed to zero, so they may be lost, but must not change the sign.
+    x[:] = np.where(np.arange(32) % 4, 7.9, 200) * np.finfo(np.float32).tiny
+    weight = dataclasses.replace(weight, scale=jnp.ones_like(weight.scale))
+    assert (run(x, weight, None, None)[:, 0] >= 0).all()
 
 
 def check_extreme_bytes(backend):

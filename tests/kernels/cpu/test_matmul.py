@@ -63,9 +63,12 @@ def test_every_fp8_code_has_its_value(kind):
     np.testing.assert_array_equal(jquant_kernels.lookup(table, jnp.array([0])), expected)
 
 
-def test_precise_rounding_keeps_small_inputs_beside_a_large_one():
+def test_precise_rounding_keeps_small_inputs_beside_a_large_one(backend):
     weight, x = random_weight((37, 96), INT8), checks.normal((20, 96)).at[:, 5].set(100)
-    actual = jquant_kernels.matmul(x, jquant_kernels.pack(weight, "cpu"), activations="precise")
+    packed = jquant_kernels.pack(weight, "cpu")
+    kernel = jquant_kernels.explain(packed, 20, activations="precise").kernel
+    assert ("inputs=precise" in kernel) == backend.isa.multiplies_pairs
+    actual = jquant_kernels.matmul(x, packed, activations="precise")
     assert relative_error(actual, jquant_kernels.matmul(x, weight)) < 1e-4
 
 
