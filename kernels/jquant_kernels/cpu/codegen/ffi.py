@@ -99,7 +99,8 @@ class Handler(abc.ABC):
 
     @property
     def name(self) -> str:
-        fields = (f"{field.name}={getattr(self, field.name)}" for field in dataclasses.fields(self))
+        values = ((field.name, getattr(self, field.name)) for field in dataclasses.fields(self))
+        fields = (f"{name}={value}" for name, value in values if value is not None and value is not False)
         return f"jquant.{type(self).__name__}({','.join(fields)})"
 
     def source(self) -> str:
