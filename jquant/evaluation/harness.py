@@ -17,10 +17,15 @@ from jquant.pipelines import pipeline
 from jquant.pipelines.base import check_count
 from jquant.pipelines.batching import batches
 
-_registry, _models, _helpers, _windows = (
-    require(f"lm_eval.{name}", "The harness's model class")
-    for name in ("api.registry", "api.model", "models.utils", "utils")
-)
+try:
+    _registry, _models, _helpers, _windows = (
+        require(f"lm_eval.{name}", "The harness's model class")
+        for name in ("api.registry", "api.model", "models.utils", "utils")
+    )
+except JQuantError as error:
+    if __name__ == "__main__":
+        sys.exit(f"jquant: {error}")
+    raise
 
 _BATCH_SIZE = 32
 

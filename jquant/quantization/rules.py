@@ -142,7 +142,7 @@ class Scheme:
 
     def check_data_free(self) -> None:
         """Raises unless the scheme can do without calibration data."""
-        cure = "Pass `calibration=` token ids, or `--calibration FILE` to `jquant convert`"
+        cure = "Pass `calibration=` token ids, or `--calibration FILE` to `jquant convert` or `jquant eval`"
         if self.needs_calibration:
             raise SchemeError(f"Without calibration this scheme ruins a model. {cure}; 'int2-rtn' rounds plainly.")
         choices = (self.dense, self.embedding, self.head, *(choice for _, choice in self.rules))

@@ -70,7 +70,8 @@ def write_folder(
     with staged(folder) as staging:
         earlier = read_manifest(Files.locate(folder))
         if earlier is not None and not overwrite:
-            raise SaveError(f"{folder} already holds a saved model; ask to overwrite it, or choose another folder.")
+            cure = "choose another folder, or pass `overwrite=True` or `--overwrite`"
+            raise SaveError(f"{folder} already holds a saved model; {cure}.")
         ours = earlier.all_files if earlier else []
         check_room(folder, names, ours)
         if others := other_weights(Files.locate(folder), ours):

@@ -124,7 +124,7 @@ def _answer_lines(
     known = {field.name for field in dataclasses.fields(Options)} | {"seed", "source_language", "target_language"}
     known.remove("output_logprobs")
     if unused := sorted({name for line in lines for name in line.fields} - known):
-        print(f"jquant: These fields are no options, and have no effect: {', '.join(unused)}.", file=sys.stderr)
+        print(f"jquant: These fields are not options, and have no effect: {', '.join(unused)}.", file=sys.stderr)
     asked = [line for line in lines if line.prompt]
     items = []
     for line in asked:
