@@ -36,6 +36,7 @@ from jquant_kernels.rowwise import Nonlinearity, Normalization, Rotation
 
 _ALLOCATOR = Allocator()
 _CACHE_DTYPES = (*FLOAT_DTYPES, np.dtype(np.int8))
+# With few rows, XLA may fuse a product into a plain loop, which is several times slower.
 _MOST_FLOAT32_ROWS = 32
 _MOST_SPAN_QUERIES, _MOST_QUERY_VECTORS = 8, 4
 # So few tokens get the very bits of decoding them one by one, which speculation needs: rounding magnifies a last bit.
@@ -96,7 +97,7 @@ class CpuBackend(Backend):
         _require_float(x.dtype, weight.dtype)
         if x.dtype not in (jnp.float32, weight.dtype):
             raise Declined("the weight must first be rounded to the dtype of the input")
-        if weight.size == 0 or (weight.dtype == jnp.float32 and (len(x) > _MOST_FLOAT32_ROWS or not transposed)):
+        if weight.size == 0 or (weight.dtype == jnp.float32 and len(x) > _MOST_FLOAT32_ROWS):
             raise Declined("XLA is as fast with this float32 matrix")
         most_rows = self.isa.float_tile[0]
         kind = StreamedMatmul if len(x) <= most_rows else TiledMatmul

@@ -114,6 +114,7 @@ def test_no_program_holds_a_float_matrix(rows):
         assert memory.temp_size_in_bytes < packed.nbytes / 4
 
 
-@pytest.mark.parametrize("rows", [2, 9])
-def test_transposed_float32_matrices(backend, rows):
-    suite.check_float_matmul(backend, rows, (70, 300), jnp.float32, True)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rows", [1, 9])
+def test_float32_matrices(backend, rows, transposed):
+    suite.check_float_matmul(backend, rows, (70, 300), jnp.float32, transposed)
