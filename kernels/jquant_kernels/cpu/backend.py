@@ -238,8 +238,11 @@ class CpuBackend(Backend):
             return AmxMatmul(**shared)
         is_bulk = rows >= BULK_BANDS * most_rows
         height = min(most_rows, self.isa.bulk_rows if is_bulk else _power_of_two(rows))
-        # A single band waits for memory, which is fastest in one stream.
-        return Matmul(inputs=inputs, height=height, width=1 if rows <= most_rows else width, is_bulk=is_bulk, **shared)
+        if rows <= most_rows:
+            # A single band waits for memory, which is mostly fastest in one stream.
+            is_light = rows == 1 and weight.format.bits == 8 and inputs in ("rounded", "precise")
+            width = self.isa.byte_streams if is_light else 1
+        return Matmul(inputs=inputs, height=height, width=width, is_bulk=is_bulk, **shared)
 
 
 def _rows_per_matrix(weight: QArray, rows: int) -> int:

@@ -175,7 +175,8 @@ class Matmul(Handler):
         is_crowded = self.isa.stores_totals and self.inputs != "float" and self.height > 2
         totals = (StoredSums if is_crowded else Sums)(self.height, self.width)
         for index, blocks in weights.walk(panels):
-            for block in blocks:
+            # One row's several streams are fastest if left to the processor's own prefetching.
+            for block in blocks if self.height > 1 or self.width == 1 else ():
                 block.prefetch(blocks_ahead, groups_ahead, only_word)
             accumulate(index, blocks, totals)
         return totals

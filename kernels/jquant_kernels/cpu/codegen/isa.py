@@ -36,6 +36,7 @@ class Portable:
         pieces: how many registers hold one vector.
         tile: the most rows and vectors of sums that a quantized matmul keeps at once.
         bulk_rows: the rows of that tile when there are many: few enough that no sum leaves its register.
+        byte_streams: the panels of 8-bit codes that one row should read side by side.
         float_tile: the same as `tile`, for products of floats.
         signed_weights: whether `dot_products` reads weight bytes as signed.
         wants_runs: whether inputs are worth rounding more coarsely, so that `dot_products` can be given a `run`.
@@ -51,6 +52,7 @@ class Portable:
     pieces: ClassVar[int] = 4
     tile: ClassVar[tuple[int, int]] = (2, 1)
     bulk_rows: ClassVar[int] = 2
+    byte_streams: ClassVar[int] = 1
     float_tile: ClassVar[tuple[int, int]] = (4, 1)
     signed_weights: ClassVar[bool] = False
     wants_runs: ClassVar[bool] = False
@@ -171,6 +173,7 @@ class Portable:
 class _ByteDots(Portable):
     """Has an instruction that adds four byte products to each 32-bit lane."""
 
+    byte_streams = 1
     wants_runs = stores_totals = False
     dot_instruction: ClassVar[str]
 
@@ -194,6 +197,7 @@ class Avx2(Portable):
     pieces = 2
     tile = (8, 1)
     bulk_rows = 6
+    byte_streams = 3
     wants_runs = stores_totals = True
     converts_halves = True
     multiplies_pairs = True
