@@ -225,7 +225,8 @@ class CpuBackend(Backend):
         elif may_round and weight.format.kind in ("int", "table"):
             inputs = "rounded"
         most_rows, width = self.isa.tile
-        if inputs in ("float", "precise"):
+        if inputs in ("float", "precise") or (self.isa.wants_runs and weight.format.bits == 8 and inputs == "rounded"):
+            # These gain little from sharing a weight among more rows than the registers hold.
             most_rows = min(most_rows, math.prod(self.isa.float_tile))
         rows = _rows_per_matrix(weight, math.prod(x.shape[:-1]))
         shared: dict[str, Any] = {

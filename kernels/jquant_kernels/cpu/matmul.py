@@ -18,7 +18,7 @@ from jquant_kernels.cpu.codegen.values import Operand, Value, ceil_div, constant
 from jquant_kernels.cpu.codegen.vectors import load_some, store_some, vector_or_less, zeros
 from jquant_kernels.cpu.layout import BLOCK, blocks_per_group
 from jquant_kernels.cpu.products import Accumulate, FloatProducts, IntegerProducts
-from jquant_kernels.cpu.rows import Rows, rounded_block
+from jquant_kernels.cpu.rows import Coding, Rows
 from jquant_kernels.cpu.weights import Encoding, Weights, leaves
 from jquant_kernels.qarray import QArray
 from jquant_kernels.rowwise import Nonlinearity
@@ -88,13 +88,19 @@ class Matmul(Handler):
         return 1 if self.nonlinearity is None else self.nonlinearity.parts
 
     @property
-    def _code_dtype(self) -> np.dtype:
-        return np.dtype(np.int16 if self.inputs == "precise" else np.int8)
+    def coding(self) -> Coding:
+        if self.inputs == "precise":
+            return Coding(np.dtype(np.int16))
+        format, run = self.encoding.format, None
+        if self.inputs == "rounded" and self.isa.wants_runs and (format.kind == "table" or format.bits == 8):
+            # A longer run is faster but coarser, which is lost in the error of a table's 4 bits.
+            run = 4 if format.kind == "table" else 2
+        return Coding(np.dtype(np.int8), run)
 
     @property
     def bytes_per_block(self) -> int:
         """Of one row, as the products read it."""
-        return 4 * BLOCK if self.inputs == "float" else rounded_block(self._code_dtype).itemsize
+        return 4 * BLOCK if self.inputs == "float" else self.coding.record.itemsize
 
     def __call__(
         self,
@@ -150,7 +156,7 @@ class Matmul(Handler):
         products = (
             FloatProducts(rows)
             if self.inputs == "float"
-            else IntegerProducts(frame, rows, x_scale, weights, self._code_dtype)
+            else IntegerProducts(frame, rows, x_scale, weights, self.coding)
         )
         blocks_per_strip = weights.blocks * ceil_div(bands.count, bands.chunks) * self.width
         panels_per_task = maximum(_BLOCKS_PER_TASK // blocks_per_strip, 1) * self.width

@@ -11,7 +11,7 @@ from jquant_kernels.cpu.codegen.tiles import Sums
 from jquant_kernels.cpu.codegen.values import Value, add_all, constant, multiply_add, where
 from jquant_kernels.cpu.codegen.vectors import largest_magnitude, round_to_int, zeros
 from jquant_kernels.cpu.layout import BLOCK, STEPS
-from jquant_kernels.cpu.rows import Rounding, Rows
+from jquant_kernels.cpu.rows import Coding, Rounding, Rows, RunRounding
 from jquant_kernels.cpu.weights import Block, Weights
 from jquant_kernels.qarray import TABLE_SIZE
 
@@ -48,36 +48,32 @@ class FloatProducts:
 
 
 class IntegerProducts:
-    """Rounds float32 rows to `dtype` block by block, or takes int8 rows with their `row_scale`.
+    """Rounds float32 rows block by block, or takes int8 rows with their `row_scale`.
 
     Attributes:
         factor: what the totals must still be multiplied by.
     """
 
-    def __init__(self, frame: Frame, rows: Rows, row_scale: Pointer | None, weights: Weights, dtype: np.dtype) -> None:
-        self.rows, self.weights, self.isa, self.dtype = rows, weights, weights.isa, dtype
+    def __init__(self, frame: Frame, rows: Rows, row_scale: Pointer | None, weights: Weights, coding: Coding) -> None:
+        self.rows, self.weights, self.isa, self.coding = rows, weights, weights.isa, coding
         self.factor = constant(1, np.float32)
         self.table: Pointer | None = None
         self.bits = weights.format.bits if weights.table is None else 8
         # Flipping the top bit turns a byte of 128 more than the value into a signed one.
         self.flip = 0x80 if self.isa.signed_weights and self.bits == 8 else 0
-        offset = weights.encoding.midpoint - self.flip
+        offset = (weights.encoding.midpoint if weights.table is None else 0x80) - self.flip
         if weights.table is not None:
-            offset = 0 if self.isa.signed_weights else _LARGEST_CODE
             self._round_table(weights.table.load(TABLE_SIZE), offset)
-        self.run = None
-        if self.isa.wants_runs and self.bits == 8 and dtype == np.int8 and row_scale is None:
-            # A longer run is faster but coarser, which is lost in the error of a table's 4 bits.
-            self.run = 1 if weights.table is None else 2
-        self.rounded = Rounding(
-            rows=rows, row_scale=row_scale, dtype=dtype, bits=weights.format.bits, offset=offset, run=self.run
+        kind = Rounding if coding.run is None else RunRounding
+        self.rounded = kind(
+            rows=rows, row_scale=row_scale, coding=coding, bits=weights.format.bits, offset=offset
         ).emit(frame)
 
     def band(self, band: Value) -> Accumulate:
         first = self.rounded + band * self.rows.blocks * self.rows.height
         products = self.isa.pair_products
-        if self.dtype == np.int8:
-            products = functools.partial(self.isa.dot_products, bits=self.bits, run=self.run)
+        if self.coding.dtype == np.int8:
+            products = functools.partial(self.isa.dot_products, bits=self.bits, run=self.coding.run)
 
         def accumulate(index: Value, blocks: Sequence[Block], totals: Sums) -> None:
             inputs = [first + index * self.rows.height + row for row in range(self.rows.height)]

@@ -10,15 +10,16 @@ from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.isa import LANES
 from jquant_kernels.cpu.codegen.pointers import Pointer, spilled, stack
 from jquant_kernels.cpu.codegen.tiles import load_vectors, reduce_each
-from jquant_kernels.cpu.codegen.values import Value, add_all, ceil_div, constant, maximum, minimum
+from jquant_kernels.cpu.codegen.values import Value, add_all, ceil_div, constant, maximum, minimum, multiply_add
 from jquant_kernels.cpu.codegen.vectors import round_to_int
-from jquant_kernels.cpu.layout import BLOCK, step_columns
+from jquant_kernels.cpu.layout import BLOCK, STEPS, step_columns
 from jquant_kernels.cpu.rowwise import activated
 from jquant_kernels.rowwise import Nonlinearity
 
 _BLOCKS_ROUNDED_PER_TASK = 512
 # Keeps the inverse of a scale finite, and gives a code of 0 to inputs so small that `_extents` loses them.
-_SMALLEST_MAGNITUDE = 2.0**-110
+_SMALLEST_MAGNITUDE = 2.0**-100
+_LARGEST_MULTIPLIER = 256
 
 
 class Rows:
@@ -36,34 +37,42 @@ class Rows:
         return activated(self.nonlinearity, [place.load(BLOCK) for place in places])
 
 
-def rounded_block(dtype: np.dtype) -> np.dtype:
-    """A block of one row, ready for integer products.
+@dataclasses.dataclass(frozen=True)
+class Coding:
+    """Inputs as integers of `dtype`. With a `run`, those of each 16-bit sum have a multiplier; see `dot_products`."""
 
-    `codes` are in the order of the steps, `start` undoes the offset of the weight bytes, and `sum` is that of the
-    scaled codes, for formats with zeros.
-    """
-    return np.dtype([("codes", dtype, BLOCK), ("start", np.int32), ("scale", np.float32), ("sum", np.float32)])
+    dtype: np.dtype
+    run: int | None = None
+
+    @property
+    def record(self) -> np.dtype:
+        """A block of one row, ready for integer products.
+
+        `codes` are in the order of the steps, `start` undoes the offset of the weight bytes, and `sum` is that of the
+        scaled codes, for formats with zeros.
+        """
+        multipliers = 2 * STEPS // self.run if self.run else 0
+        words = [("codes", self.dtype, BLOCK), ("multipliers", np.int16, (multipliers,))]
+        return np.dtype([*words, ("start", np.int32), ("scale", np.float32), ("sum", np.float32)])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Rounding:
-    """Turns `rows` into blocks of `dtype`, for weights of `bits` whose bytes are `offset` too large.
+    """Turns `rows` into records, for weights of `bits` whose bytes are `offset` too large.
 
     Attributes:
         row_scale: that of each row, if they arrive as int8.
-        run: if given, the steps whose products with any weights must fit 16 bits; see `dot_products`.
     """
 
     rows: Rows
     row_scale: Pointer | None
-    dtype: np.dtype
+    coding: Coding
     bits: int
     offset: int
-    run: int | None
 
     def emit(self, frame: Frame) -> Pointer:
         """Gives the blocks, `[bands, blocks, height]`."""
-        rows, record = self.rows, rounded_block(self.dtype)
+        rows, record = self.rows, self.coding.record
         shape = (rows.bands.room, rows.blocks, rows.height, record.itemsize)
         rounded = frame.result("scratch", np.uint8, *shape)[0].view(record)
         bands_per_task = ceil_div(constant(_BLOCKS_ROUNDED_PER_TASK), rows.blocks * rows.height)
@@ -81,54 +90,88 @@ class Rounding:
     @property
     def _order(self) -> list[int]:
         columns = step_columns(self.bits)
-        return list((columns if self.dtype == np.int8 else columns[:, [0, 2, 1, 3]]).ravel().tolist())
+        return list((columns if self.coding.dtype == np.int8 else columns[:, [0, 2, 1, 3]]).ravel().tolist())
 
     @property
-    def _shrinking(self) -> float:
-        """Keeps the sums of `_extents` finite."""
-        return 1 if self.run is None else 0.5 / self.run
+    def _limit(self) -> float:
+        """A block's largest extent, in units of its scale."""
+        return np.iinfo(self.coding.dtype).max
 
     def _extents(self, block: Value) -> Value:
-        """The largest of these, without its `_shrinking`, becomes the largest code.
+        return abs(block)
 
-        In a run, that is the positive or the negative inputs of one 16-bit sum taken together. Rounding can add `run`
-        to their 127, so it is safe with bytes up to 255 for one step, and up to 254 for two.
-        """
-        if self.run is None:
-            return abs(block)
-        total = block.shuffle(self._order) * (self._shrinking / 2)
-        size = abs(total)
-        for distance in (1, 4)[: self.run]:
-            total, size = (each + each.shuffle([lane ^ distance for lane in range(BLOCK)]) for each in (total, size))
-        # Adding may give a NaN either sign.
-        return abs(abs(total) + size)
+    def _store_codes(self, target: Pointer, scaled: Value, extents: Value) -> Value:
+        """Takes a block and its extents in units of its scale, and gives the whole numbers that it became."""
+        codes = round_to_int(scaled) if self.row_scale is None else scaled.astype(np.int32)
+        target["codes"].store(codes.astype(self.coding.dtype).shuffle(self._order))
+        return codes
 
     def _round_blocks(self, number: Value, first: Value, targets: Pointer) -> None:
         """Takes up to `LANES` blocks of a row in short passes, and reduces them all at once in between."""
         rows, row_scale = self.rows, self.row_scale
         count = minimum(LANES, rows.blocks - first)
-        values, halves = stack(rows.data.dtype, LANES * BLOCK), stack(np.int32, LANES * LANES)
+        values, extents = (stack(rows.data.dtype, LANES * BLOCK) for _ in range(2))
+        halves = stack(np.int32, LANES * LANES)
         halves.clear(LANES * LANES)
         for index in loop(0, count):
             block = rows.block(number, first + index)
             (values + index * BLOCK).store(block)
             if row_scale is None:
+                (extents + index * BLOCK).store(own := self._extents(block))
                 # As integers, NaN is the largest magnitude. The scale is then not finite, and neither is any product.
-                (halves + index * LANES).store(maximum(*self._extents(block).view(np.int32).split(2)))
+                (halves + index * LANES).store(maximum(*own.view(np.int32).split(2)))
         if row_scale is None:
             largest = reduce_each(load_vectors(halves, LANES), maximum).view(np.float32)
-            limit = np.iinfo(self.dtype).max * self._shrinking
-            scales, factors = largest * (1 / limit), spilled(limit / maximum(_SMALLEST_MAGNITUDE, largest))
+            scales, factors = largest * (1 / self._limit), spilled(self._limit / maximum(_SMALLEST_MAGNITUDE, largest))
         else:
             scales = (row_scale + number).load().splat(LANES)
         for index in loop(0, count):
-            block = (values + index * BLOCK).load(BLOCK)
-            codes = round_to_int(block * (factors + index).load()) if row_scale is None else block.astype(np.int32)
-            (targets + index * rows.height)["codes"].store(codes.astype(self.dtype).shuffle(self._order))
-            (halves + index * LANES).store(add_all(codes.split(2)))
+            both = [(each + index * BLOCK).load(BLOCK) for each in (values, extents)]
+            both = [each * (factors + index).load() for each in both] if row_scale is None else both
+            (halves + index * LANES).store(add_all(self._store_codes(targets + index * rows.height, *both).split(2)))
         totals = reduce_each(load_vectors(halves, LANES))
         fields = {"start": totals * -self.offset, "scale": scales, "sum": totals.astype(np.float32) * scales}
         sources = {name: spilled(lanes) for name, lanes in fields.items()}
         for index in loop(0, count):
             for name, source in sources.items():
                 (targets + index * rows.height)[name].store((source + index).load())
+
+
+class RunRounding(Rounding):
+    """The inputs of one 16-bit sum get a step of their own, a whole multiple of the block's scale.
+
+    It keeps their positive codes, and their negative ones, within 128 together, so that any weight bytes fit. Each step
+    follows its own few inputs, which makes up for the room that this takes.
+    """
+
+    @property
+    def _run(self) -> int:
+        assert self.coding.run is not None
+        return self.coding.run
+
+    @property
+    def _room(self) -> float:
+        """The extent that one step holds. Rounding adds up to a half to each code."""
+        return (128 - self._run) / (2 * self._run)
+
+    @property
+    def _limit(self) -> float:
+        return self._room * _LARGEST_MULTIPLIER
+
+    def _extents(self, block: Value) -> Value:
+        """In the order of the steps: the larger of each sum's two signs, over its size, which keeps it finite."""
+        total = block.shuffle(self._order) * (0.25 / self._run)
+        size = abs(total)
+        for distance in (1, 4, 8, 16)[: self._run.bit_length()]:
+            total, size = (each + each.shuffle([lane ^ distance for lane in range(BLOCK)]) for each in (total, size))
+        # Adding may give a NaN either sign.
+        return abs(abs(total) + size)
+
+    def _store_codes(self, target: Pointer, scaled: Value, extents: Value) -> Value:
+        # Upwards, and to 1 from 0.
+        multipliers = minimum(round_to_int(multiply_add(extents, 1 / self._room, 0.51)), _LARGEST_MULTIPLIER)
+        codes = round_to_int(scaled.shuffle(self._order) / multipliers.astype(np.float32))
+        target["codes"].store(codes.astype(np.int8))
+        firsts = [lane + half for lane in range(0, BLOCK, 4 * self._run) for half in (0, 2)]
+        target["multipliers"].store(multipliers.shuffle(firsts).astype(np.int16))
+        return codes * multipliers

@@ -18,6 +18,9 @@ from jquant_kernels import (
     split_heads,
 )
 from jquant_kernels.cpu.codegen.isa import Amx
+from jquant_kernels.cpu.layout import step_columns
+from jquant_kernels.cpu.matmul import Matmul
+from jquant_kernels.cpu.weights import Encoding
 from jquant_kernels.samples import random_weight, relative_error
 from tests.kernels import checks
 
@@ -59,21 +62,30 @@ def check_feed_forward(backend, rows, gated, biased):
     assert relative_error(actual, expected) < checks.TOLERANCE["bfloat16"]
 
 
-def unharmed_rows(isa, rows, columns, largest=127):
-    """Rounding loses nothing of whole numbers if each block reaches the largest code."""
-    x = np.random.default_rng(0).integers(-largest, largest + 1, (rows, columns)).astype(np.float32)
-    if isa.wants_runs and largest == 127:
-        # There the inputs of a run, which lie within eight columns, must also stay within that code together.
-        x = np.where(np.arange(columns) % 32 < 8, -abs(np.trunc(x / 4)), np.trunc(x / 4))
-    x[:, ::32] = largest
-    return x
+def unharmed_rows(isa, format, rows, columns, largest=127):
+    """Rounding loses nothing of whole numbers if they reach the largest code in each block, or in each run's sum."""
+    random = np.random.default_rng(0)
+    shared = {"isa": isa, "encoding": Encoding.of(random_weight((1, 32), format)), "height": 1, "width": 1}
+    if largest != 127 or (run := Matmul(inputs="rounded", **shared).coding.run) is None:
+        x = random.integers(-largest, largest + 1, (rows, columns)).astype(np.float32)
+        x[:, ::32] = largest
+        return x
+    # `[blocks, runs, halves, inputs]`, of which one is the largest and the others have the other sign.
+    shape, largest = (rows, -(-columns // 32), 8 // run, 2, 2 * run), 128 - run
+    sums = -random.integers(0, largest // (2 * run - 1) + 1, shape)
+    sums[..., 0] = largest
+    sums = (sums * random.choice([-1, 1], (*shape[:-1], 1))).reshape(*shape[:-1], run, 2).swapaxes(-3, -2)
+    x = sums.reshape(rows, -1, 32)[..., step_columns(format.bits).ravel().argsort()].reshape(rows, -1)
+    # A ragged end may have lost its largest inputs.
+    x[:, columns // 32 * 32 :] = 0
+    return x[:, :columns].astype(np.float32)
 
 
 def check_exact_rounded_matmul(backend, rows, format, may_round=True):
     weight = random_weight((37, 96), format)
     if format.kind == "table":
         weight = dataclasses.replace(weight, table=WHOLE_TABLE)
-    x = unharmed_rows(backend.isa, rows, 96, 32767 if may_round == "int16" else 127)
+    x = unharmed_rows(backend.isa, format, rows, 96, 32767 if may_round == "int16" else 127)
     expected = x.astype(np.float64) @ np.asarray(jax.jit(reference.dequantize)(weight), np.float64).T
     weight = checks.packed(backend, weight)
     kernels = backend.matmul(x, weight, np.dtype(np.float32), may_round)
@@ -81,14 +93,14 @@ def check_exact_rounded_matmul(backend, rows, format, may_round=True):
 
 
 def check_rounded_sums_stay_in_range(backend, format):
-    """The largest weights, times inputs that have one sign and all round away from zero, or are of any size."""
+    """The largest weights, times inputs of one sign. Among so many, some all round away from zero."""
     weight = random_weight((2, 32), format)
     codes = np.repeat(np.array([[255], [0]], np.uint8), weight.codes.shape[1], axis=1)
     table = WHOLE_TABLE if format.kind == "table" else None
     weight = dataclasses.replace(weight, codes=codes, scale=np.full((2, 1), 2.0**-14, np.float16), table=table)
     random = np.random.default_rng(0)
-    ties = np.pad([[31.5, 31.5, 31.5, 32.5]], ((0, 0), (0, 28))) * random.uniform(1, 2, (60, 1))
-    x = np.concatenate([ties, random.random((30, 32)) ** 4, np.full((1, 32), 3e38)])
+    alike = random.uniform(0.9, 1, (500, 32))
+    x = np.concatenate([alike, random.random((30, 32)) ** 4, np.full((1, 32), 3e38)])
     x = np.concatenate([x, -x]).astype(np.float32)
     expected = x.astype(np.float64) @ np.asarray(reference.dequantize(weight), np.float64).T
     weight = checks.packed(backend, weight)

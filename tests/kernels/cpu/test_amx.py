@@ -46,7 +46,7 @@ def test_a_process_that_may_not_use_tiles_takes_vectors(monkeypatch):
 def test_whole_numbers_stay_exact(rows):
     """The rows fill half a band, more, and several chunks. A group of three blocks straddles two depths."""
     weight = suite.with_whole_weights(random_weight((70, 1100), dataclasses.replace(suite.TABLE, group_size=96)))
-    x = suite.unharmed_rows(isa.host_instruction_sets()[0], rows, 1100)
+    x = suite.unharmed_rows(isa.host_instruction_sets()[0], suite.TABLE, rows, 1100)
     expected = x.astype(np.float64) @ np.asarray(reference.dequantize(weight), np.float64).T
     assert relative_error(kernels.matmul(x, kernels.pack(weight, "cpu")), expected) < checks.TOLERANCE["float32"]
 

@@ -71,7 +71,7 @@ def test_any_routing_gives_each_row_its_experts_product(backend, may_round, monk
     """The routings fill the most bands, the fewest and none, and one expert's rows span several chunks."""
     harness.reroute(monkeypatch, harness.run_fenced)
     stack, rng = suite.with_whole_weights(random_weight((7, 21, 1024), suite.INT8)), np.random.default_rng(0)
-    x = suite.unharmed_rows(backend.isa, 567, 1024)[:, None]
+    x = suite.unharmed_rows(backend.isa, suite.INT8, 567, 1024)[:, None]
     products = np.einsum("mk,enk->men", x[:, 0], np.asarray(reference.dequantize(stack), np.float64))
     weight = backend.pack(stack)
     run = jax.jit(backend.tiled_matmul(x, weight, may_round)[0].run)

@@ -39,7 +39,7 @@ class Portable:
         byte_streams: the panels of 8-bit codes that one row should read side by side.
         float_tile: the same as `tile`, for products of floats.
         signed_weights: whether `dot_products` reads weight bytes as signed.
-        wants_runs: whether inputs are worth rounding more coarsely, so that `dot_products` can be given a `run`.
+        wants_runs: whether `dot_products` takes a `run`, which saves it much work.
         stores_totals: whether the integer sums of a tile leave no registers for its float totals.
         converts_halves: whether the processor widens float16.
         multiplies_pairs: whether it has `multiply_add_pairs`, and so `pair_products`.
@@ -72,12 +72,19 @@ class Portable:
     ) -> Grid:
         """Exact int32 `[row][column]`: `starts[row]` plus, in each lane, the weight bytes times the signed input bytes.
 
-        Each half of a lane sums its two products in 16 bits over a `run` of steps, which the caller may name if it
-        knows that they fit. Otherwise the run follows from `bits`, and whole bytes are cut into two digits.
+        Each half of a lane sums its two products in 16 bits over a run of steps. That follows from `bits`, and whole
+        bytes are cut into two digits. A caller that keeps whole bytes' sums in range can name the `run` instead. Its
+        inputs then go on with a word for each run: the int16 multipliers of the two halves.
         """
         shifts = (0, 4) if run is None and bits == 8 else (0,)
+
+        def add(total: Value, halves: Value, row: int, shift: int, step: int) -> Value:
+            if run is None:
+                return total + self._add_pairs(halves, shift)
+            return self.multiply_add_pairs(inputs(steps + step // run)[row], halves, total.splat(halves.lanes // 2))
+
         length = run or min(steps, 128 >> bits // len(shifts))
-        products = functools.partial(self._run_products, steps, inputs, starts, shifts, length)
+        products = functools.partial(self._run_products, steps, inputs, starts, shifts, length, add)
         return self._in_registers(products, weights, 2 if self.wants_runs and len(shifts) == 1 else 1)
 
     def pair_products(self, steps: int, weights: Steps, inputs: Steps, starts: Sequence[Value]) -> Grid:
@@ -122,7 +129,14 @@ class Portable:
         ]
 
     def _run_products(
-        self, steps: int, inputs: Steps, starts: Sequence[Value], shifts: Sequence[int], run: int, weights: Steps
+        self,
+        steps: int,
+        inputs: Steps,
+        starts: Sequence[Value],
+        shifts: Sequence[int],
+        run: int,
+        add: Callable[..., Value],
+        weights: Steps,
     ) -> Grid:
         rows = len(starts)
         keep = self._in_order if rows > 1 else lambda value: value
@@ -144,8 +158,9 @@ class Portable:
                     if (first + together) % run:
                         sums[row, column, shift] = keep(sums[row, column, shift])
                     else:
-                        added = self._add_pairs(sums[row, column, shift], shift)
-                        totals[row][column] = keep(totals[row][column] + added)
+                        totals[row][column] = keep(
+                            add(totals[row][column], sums[row, column, shift], row, shift, first)
+                        )
         return totals
 
     def _multiply_bytes(self, unsigned: Value, signed: Value) -> Value:
