@@ -5,7 +5,7 @@ import pytest
 
 import jquant
 from tests import tiny
-from tests.families import harness
+from tests.families import harness, routing
 from tests.families.cases import FAMILIES, SWITCHES
 
 CASES = [pytest.param(case, id=name) for name, case in FAMILIES.items()]
@@ -25,8 +25,10 @@ def test_matches_transformers(case):
     if model.decoder is not None:
         harness.assert_close(harness.cached_logits(model, inputs, chunk=4), expected)
 
+    ranks = routing.ranks_of(model, inputs)
     for scheme, limit in (("int8", 0.1), ("int4", 0.6)):
-        error = harness.relative_error(harness.real(jquant.load(folder, quantize=scheme)(**inputs)), expected)
+        small = routing.routed_by(ranks, jquant.load(folder, quantize=scheme))
+        error = harness.relative_error(harness.real(small(**inputs)), expected)
         assert 1e-4 < error < limit
 
 
