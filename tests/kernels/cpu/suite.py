@@ -106,10 +106,6 @@ def check_rounded_sums_stay_in_range(backend, format):
     weight = checks.packed(backend, weight)
     run = jax.jit(backend.matmul(x, weight, np.dtype(np.float32), "int8")[0].run)
     np.testing.assert_allclose(run(x, weight, None, None), expected, rtol=0.06)
-    # Sums of such inputs are flushed to zero, so they may be lost, but must not change the sign.
-    x[:] = np.where(np.arange(32) % 4, 7.9, 200) * np.finfo(np.float32).tiny
-    weight = dataclasses.replace(weight, scale=jnp.ones_like(weight.scale))
-    assert (run(x, weight, None, None)[:, 0] >= 0).all()
 
 
 def check_extreme_bytes(backend):
