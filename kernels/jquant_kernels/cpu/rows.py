@@ -121,8 +121,8 @@ class Rounding:
                 # As integers, NaN is the largest magnitude. The scale is then not finite, and neither is any product.
                 (halves + index * LANES).store(maximum(*own.view(np.int32).split(2)))
         if row_scale is None:
-            largest = reduce_each(load_vectors(halves, LANES), maximum).view(np.float32)
-            scales, factors = largest * (1 / self._limit), spilled(self._limit / maximum(_SMALLEST_MAGNITUDE, largest))
+            largest = maximum(_SMALLEST_MAGNITUDE, reduce_each(load_vectors(halves, LANES), maximum).view(np.float32))
+            scales, factors = largest * (1 / self._limit), spilled(self._limit / largest)
         else:
             scales = (row_scale + number).load().splat(LANES)
         for index in loop(0, count):

@@ -80,6 +80,8 @@ def test_rounding_keeps_zero_tiny_huge_and_non_finite_rows(format, activations):
     y = np.asarray(jquant_kernels.matmul(x, weight, activations=activations))
     np.testing.assert_array_equal(y[1:4], y[0] * np.array([0, 2.0**-80, 2.0**100], np.float32)[:, None])
     assert not np.isfinite(y[4:]).any()
+    below_the_floor = jquant_kernels.matmul(x[:1] * np.float32(2.0**-102), weight, activations=activations)
+    assert relative_error(below_the_floor * 2.0**102, y[:1]) < 0.03
 
 
 def test_a_non_finite_table_gives_non_finite_results():
