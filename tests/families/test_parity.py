@@ -25,11 +25,12 @@ def test_matches_transformers(case):
     if model.decoder is not None:
         harness.assert_close(harness.cached_logits(model, inputs, chunk=4), expected)
 
-    ranks = routing.ranks_of(model, inputs)
+    _, scores = routing.run(model, inputs)
     for scheme, limit in (("int8", 0.1), ("int4", 0.6)):
-        small = routing.routed_by(ranks, jquant.load(folder, quantize=scheme))
-        error = harness.relative_error(harness.real(small(**inputs)), expected)
-        assert 1e-4 < error < limit
+        output, own_scores = routing.run(jquant.load(folder, quantize=scheme), inputs, led_by=scores)
+        assert 1e-4 < harness.relative_error(harness.real(output), expected) < limit
+        for own, exact in zip(own_scores, scores, strict=True):
+            assert harness.relative_error(own[harness.MASK == 1], exact[harness.MASK == 1]) < limit
 
 
 def assert_matters(setting, case, reference, inputs, expected):
