@@ -12,7 +12,7 @@ from jquant import QFormat, Recipe
 from jquant.errors import SchemeError
 from jquant.nn.dense import Dense
 from jquant.nn.layer import layers
-from jquant.nn.rounding import StaticRounding
+from jquant.nn.rounding import DynamicRounding, StaticRounding
 from jquant.nn.weights import Composite, Part
 from jquant.quantization import AWQ, SCHEMES, Equalization, Extremes, Scheme, SmoothQuant
 from jquant.quantization.calibration import guides, probing
@@ -53,11 +53,15 @@ class Adapted(Dense):
 
 
 def test_it_lowers_the_error_of_int8():
-    """Calls of so few tokens are rounded to int8 on every processor, but the error of one scatters widely."""
-    model, calls = with_outliers(), tiny.token_ids(64, 15)[:, None]
-    small, plain = (jquant.quantize(model, scheme) for scheme in (BODY, dataclasses.replace(BODY, smoothing=None)))
-    exact, small, plain = (np.stack([each(ids).logits for ids in calls]) for each in (model, small, plain))
-    assert relative_error(small, exact) < 0.6 * relative_error(plain, exact)
+    """Its gain is largest where whole blocks of inputs are rounded, which only some processors do by default."""
+    model, ids = with_outliers(), tiny.token_ids(64, 15)
+    in_blocks = BODY.map(lambda recipe: dataclasses.replace(recipe, inputs=DynamicRounding(grid="int8", group_size=32)))
+    (blocks, plain_blocks), (default, plain_default) = (
+        [error(model, each, input_ids=ids) for each in (scheme, dataclasses.replace(scheme, smoothing=None))]
+        for scheme in (in_blocks, BODY)
+    )
+    assert max(blocks, default) < 0.6 * plain_blocks
+    assert default < plain_default
 
 
 @pytest.mark.parametrize("family", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in WIRINGS)])
