@@ -102,7 +102,7 @@ class Rounding:
 
     def _store_codes(self, target: Pointer, scaled: Value, extents: Value) -> Value:
         """Takes a block and its extents in units of its scale, and gives the whole numbers that it became."""
-        codes = round_to_int(scaled) if self.row_scale is None else scaled.astype(np.int32)
+        codes = round_to_int(scaled)
         target["codes"].store(codes.astype(self.coding.dtype).shuffle(self._order))
         return codes
 
@@ -126,9 +126,14 @@ class Rounding:
         else:
             scales = (row_scale + number).load().splat(LANES)
         for index in loop(0, count):
-            both = [(each + index * BLOCK).load(BLOCK) for each in (values, extents)]
-            both = [each * (factors + index).load() for each in both] if row_scale is None else both
-            (halves + index * LANES).store(add_all(self._store_codes(targets + index * rows.height, *both).split(2)))
+            block, target = (values + index * BLOCK).load(BLOCK), targets + index * rows.height
+            if row_scale is None:
+                factor = (factors + index).load()
+                codes = self._store_codes(target, block * factor, (extents + index * BLOCK).load(BLOCK) * factor)
+            else:
+                codes = block.astype(np.int32)
+                target["codes"].store(block.shuffle(self._order))
+            (halves + index * LANES).store(add_all(codes.split(2)))
         totals = reduce_each(load_vectors(halves, LANES))
         fields = {"start": totals * -self.offset, "scale": scales, "sum": totals.astype(np.float32) * scales}
         sources = {name: spilled(lanes) for name, lanes in fields.items()}

@@ -77,14 +77,7 @@ class Portable:
         inputs then go on with a word for each run: the int16 multipliers of the two halves.
         """
         shifts = (0, 4) if run is None and bits == 8 else (0,)
-
-        def add(total: Value, halves: Value, row: int, shift: int, step: int) -> Value:
-            if run is None:
-                return total + self._add_pairs(halves, shift)
-            return self.multiply_add_pairs(inputs(steps + step // run)[row], halves, total.splat(halves.lanes // 2))
-
-        length = run or min(steps, 128 >> bits // len(shifts))
-        products = functools.partial(self._run_products, steps, inputs, starts, shifts, length, add)
+        products = functools.partial(self._run_products, steps, inputs, starts, shifts, bits, run)
         return self._in_registers(products, weights, 2 if self.wants_runs and len(shifts) == 1 else 1)
 
     def pair_products(self, steps: int, weights: Steps, inputs: Steps, starts: Sequence[Value]) -> Grid:
@@ -134,13 +127,13 @@ class Portable:
         inputs: Steps,
         starts: Sequence[Value],
         shifts: Sequence[int],
-        run: int,
-        add: Callable[..., Value],
+        bits: int,
+        run: int | None,
         weights: Steps,
     ) -> Grid:
-        rows = len(starts)
+        rows, length = len(starts), run or min(steps, 128 >> bits // len(shifts))
         keep = self._in_order if rows > 1 else lambda value: value
-        width, together = len(weights(0)), min(run, 2)
+        width, together = len(weights(0)), min(length, 2)
         sums: dict[tuple[int, int, int], Value] = {}
         totals = [[start] * width for start in starts]
         for first in range(0, steps, together):
@@ -153,13 +146,17 @@ class Portable:
             for row in range(rows):
                 for (step, column, shift), digit in digits.items():
                     pairs = self._multiply_bytes(digit, inputs(step)[row].splat(digit.lanes))
-                    sums[row, column, shift] = sums[row, column, shift] + pairs if step % run else pairs
+                    sums[row, column, shift] = sums[row, column, shift] + pairs if step % length else pairs
                 for column, shift in itertools.product(range(width), shifts):
-                    if (first + together) % run:
-                        sums[row, column, shift] = keep(sums[row, column, shift])
+                    total, halves = totals[row][column], sums[row, column, shift]
+                    if (first + together) % length:
+                        sums[row, column, shift] = keep(halves)
+                    elif run is None:
+                        totals[row][column] = keep(total + self._add_pairs(halves, shift))
                     else:
+                        word = inputs(steps + first // run)[row]
                         totals[row][column] = keep(
-                            add(totals[row][column], sums[row, column, shift], row, shift, first)
+                            self.multiply_add_pairs(word, halves, total.splat(halves.lanes // 2))
                         )
         return totals
 
