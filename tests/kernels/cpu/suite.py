@@ -76,8 +76,6 @@ def unharmed_rows(isa, format, rows, columns, largest=127):
     sums[..., 0] = largest
     sums = (sums * random.choice([-1, 1], (*shape[:-1], 1))).reshape(*shape[:-1], run, 2).swapaxes(-3, -2)
     x = sums.reshape(rows, -1, 32)[..., step_columns(format.bits).ravel().argsort()].reshape(rows, -1)
-    # A ragged end may have lost its largest inputs.
-    x[:, columns // 32 * 32 :] = 0
     return x[:, :columns].astype(np.float32)
 
 
