@@ -13,7 +13,7 @@ from jquant_kernels.cpu.codegen.isa import LANES, InstructionSet
 from jquant_kernels.cpu.codegen.pointers import CACHE_LINE, Pointer, Variable
 from jquant_kernels.cpu.codegen.values import Value, ceil_div, constant, minimum, multiply_add, where
 from jquant_kernels.cpu.codegen.vectors import decode_float, widen
-from jquant_kernels.cpu.layout import BLOCK, check_format, plane_widths, step_columns
+from jquant_kernels.cpu.layout import BLOCK, blocks_per_group, check_format, plane_widths, step_columns
 from jquant_kernels.qarray import TABLE_SIZE, QArray, QFormat
 
 _EVERY_BYTE = 0x01010101
@@ -23,18 +23,24 @@ _HALF_FACTORS = {"float8_e4m3fn": 256.0, "float8_e5m2": 1.0}
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Encoding:
-    """What machine code depends on: the format without its group size, and the dtypes of the leaves."""
+    """What machine code depends on: the format without its group size, and the dtypes of the leaves.
+
+    Attributes:
+        is_blockwise: whether each block is a group, which spares a loop a tenth of its instructions.
+    """
 
     format: QFormat
     scale_dtype: np.dtype
     zero_dtype: np.dtype | None
+    is_blockwise: bool
 
     @classmethod
     def of(cls, weight: QArray) -> "Encoding":
         check_format(weight)
         zero_dtype = np.dtype(np.uint8 if weight.zero is None else weight.zero.dtype) if weight.format.zero else None
         format = dataclasses.replace(weight.format, group_size=None)
-        return cls(format=format, scale_dtype=np.dtype(weight.scale.dtype), zero_dtype=zero_dtype)
+        scale_dtype, is_blockwise = np.dtype(weight.scale.dtype), blocks_per_group(weight) == 1
+        return cls(format=format, scale_dtype=scale_dtype, zero_dtype=zero_dtype, is_blockwise=is_blockwise)
 
     def __str__(self) -> str:
         parts = (self.format.kind, self.format.bits, self.scale_dtype, self.format.zero, self.zero_dtype)
@@ -69,6 +75,8 @@ class Weights:
         self.codes, shape = frame.operand("codes", np.uint32, *[None] * (2 + is_stack), self.format.bits, LANES)
         self.experts, self.panels, self.blocks = shape[0] if is_stack else constant(1), shape[-4], shape[-3]
         is_within_row = (self.blocks_per_group > 0) & (self.blocks_per_group <= self.blocks)
+        if encoding.is_blockwise:
+            is_within_row, self.blocks_per_group = self.blocks_per_group.equals(1), constant(1)
         frame.require(is_within_row, "the group size does not fit `codes`")
         self.groups = ceil_div(self.blocks, self.blocks_per_group)
         per_group: list[Size] = [*shape[:-3], self.groups, LANES]
@@ -94,14 +102,13 @@ class Weights:
         """Loops along the panels, or a `span` of their blocks, giving each block's number and its part of each."""
         words_per_block = self.format.bits * LANES
         starts = [(self.codes + panel * self.blocks * words_per_block, panel * self.groups * LANES) for panel in panels]
-        group, group_end = Variable(0), Variable(self.blocks_per_group)
-        if span is not None:
-            passed = span[0] // self.blocks_per_group
-            group.value, group_end.value = passed * LANES, (passed + 1) * self.blocks_per_group
-        for index in loop(*(span or (0, self.blocks))):
+        first, end = span or (constant(0), self.blocks)
+        passed = first // self.blocks_per_group
+        group, group_end = Variable(passed * LANES), Variable((passed + 1) * self.blocks_per_group)
+        for index in loop(first, end):
             yield index, [Block(self, words + index * words_per_block, at + group.value, lane) for words, at in starts]
             is_last = group_end.value.equals(index + 1)
-            group.value += where(is_last, LANES, 0)
+            group.value += LANES if self.encoding.is_blockwise else where(is_last, LANES, 0)
             group_end.value += where(is_last, self.blocks_per_group, 0)
 
 

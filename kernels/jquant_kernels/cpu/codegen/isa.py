@@ -147,14 +147,15 @@ class Portable:
                 for (step, column, shift), digit in digits.items():
                     pairs = self._multiply_bytes(digit, inputs(step)[row].splat(digit.lanes))
                     sums[row, column, shift] = sums[row, column, shift] + pairs if step % length else pairs
+                # Read once for all columns: LLVM would read it again after each `keep`.
+                word = inputs(steps + first // run)[row] if run and (first + together) % length == 0 else None
                 for column, shift in itertools.product(range(width), shifts):
                     total, halves = totals[row][column], sums[row, column, shift]
                     if (first + together) % length:
                         sums[row, column, shift] = keep(halves)
-                    elif run is None:
+                    elif word is None:
                         totals[row][column] = keep(total + self._add_pairs(halves, shift))
                     else:
-                        word = inputs(steps + first // run)[row]
                         totals[row][column] = keep(
                             self.multiply_add_pairs(word, halves, total.splat(halves.lanes // 2))
                         )
