@@ -33,7 +33,7 @@ class DownsamplingBlock(nnx.Module):
             return jax.nn.glu(conv(zero_padding(norm(x), context.lengths).astype(context.dtype)))
 
         shorter = dataclasses.replace(
-            context, lengths=jnp.maximum(self.residual_conv.output_length(context.lengths), 1)
+            context, needed=None, lengths=jnp.maximum(self.residual_conv.output_length(context.lengths), 1)
         )
         y = shorten(self.residual_norm, self.residual_conv).astype(jnp.float32)
         y += self.attention(shorten(self.attention_norm, self.attention_conv), shorter)

@@ -19,6 +19,7 @@ class StackInputs:
     mask: `[B, T]` booleans, false for padding.
     lengths: `[B]`, the length of each whole sequence, if more of it follows in later calls.
     spans: `[B, T, 2]`, the first slot and the end of each token's text, if an encoder's rows hold several each.
+        An empty one marks padding.
     shift_behind: if set, the stack sees this token and then all of `ids` but the last.
     """
 

@@ -19,7 +19,7 @@ def with_memory(
     memory, lengths = as_memory(encoded, dtype)
 
     def project(body: CrossAttention) -> KeyValues:
-        projected = body.project(memory)
+        projected = body.project(memory, lengths)
         if cache_dtype != np.int8:
             return KeyValues.of(*(reference.saturate(half, cache_dtype) for half in projected))
         buffers = KeyValues.zeros(len(memory), body.spec.num_heads, memory.shape[1], body.spec.head_dim, cache_dtype)

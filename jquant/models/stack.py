@@ -84,6 +84,7 @@ class Stack(nnx.Module):
             lengths=lengths,
             positions=positions,
             spans=inputs.spans,
+            needed=_needed(inputs, counts, x.shape[1]),
             extents=lengths if inputs.position_ids is None else positions.max(1) + 1,
         )
         if cache is not None:
@@ -121,6 +122,12 @@ class Stack(nnx.Module):
             cross_attentions=weights,
             past_key_values=cache,
         )
+
+
+def _needed(inputs: StackInputs, counts: jax.Array, width: int) -> jax.Array | None:
+    if inputs.spans is not None:
+        return inputs.spans[..., 0] < inputs.spans[..., 1]
+    return None if inputs.mask is None else length_mask(counts, width)
 
 
 def _cross_attentions(

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 import jquant_kernels
 from jquant import specs
 from jquant.nn.context import Context
-from jquant.nn.dense import Dense
+from jquant.nn.dense import Dense, apply_to_needed
 from jquant.nn.norm import optional_norm
 from jquant.nn.positions import attention_position, slot_distances
 from jquant_kernels import AttentionOptions, KeyValues
@@ -34,7 +34,7 @@ class SelfAttention(nnx.Module):
     def __call__(self, x: jax.Array, context: Context, residual: jax.Array | None = None) -> jax.Array:
         spec = self.spec
         batch, count, _ = x.shape
-        heads = self.qkv(x).reshape(batch, count, -1, spec.head_dim)
+        heads = apply_to_needed(self.qkv, x, context.needed).reshape(batch, count, -1, spec.head_dim)
         if spec.clip is not None:
             heads = jnp.clip(heads, -spec.clip, spec.clip)
         if self.query_norm is not None and self.key_norm is not None:
@@ -61,7 +61,7 @@ class SelfAttention(nnx.Module):
         ends = starts + count if spec.causal else context.lengths
         ends = ends if context.spans is None else context.spans
         mixed = jquant_kernels.attention(queries, seen, ends, options, bias=bias, backend=context.backend)
-        return self.output.finish(mixed.reshape(batch, count, -1), residual)
+        return self.output.finish(mixed.reshape(batch, count, -1), residual, needed=context.needed)
 
 
 class CrossAttention(nnx.Module):
@@ -72,27 +72,29 @@ class CrossAttention(nnx.Module):
         self.key_value = Dense(spec.memory_width, (inner, inner), use_bias=spec.bias)
         self.output = Dense(inner, width, use_bias=spec.bias)
 
-    def project(self, memory: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def project(self, memory: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Keys and values `[B, S, H, head_dim]`."""
-        keys, values = jnp.split(self.key_value(memory).reshape(*memory.shape[:2], -1, self.spec.head_dim), 2, axis=2)
+        projected = apply_to_needed(self.key_value, memory, jnp.arange(memory.shape[1]) < lengths[:, None])
+        keys, values = jnp.split(projected.reshape(*memory.shape[:2], -1, self.spec.head_dim), 2, axis=2)
         return keys, values
 
     def __call__(self, x: jax.Array, context: Context, residual: jax.Array | None = None) -> jax.Array:
         batch, count, _ = x.shape
         assert context.memory_lengths is not None
+        queries = apply_to_needed(self.query, x, context.needed)
         # Beams are adjacent rows that share one row of memory, which is then read once for all of them.
-        queries = self.query(x).reshape(len(context.memory_lengths), -1, self.spec.num_heads, self.spec.head_dim)
+        queries = queries.reshape(len(context.memory_lengths), -1, self.spec.num_heads, self.spec.head_dim)
         if context.memory is None:
             assert context.buffers is not None
             seen = context.buffers[self.slot]
         else:
-            seen = KeyValues.of(*self.project(context.memory))
+            seen = KeyValues.of(*self.project(context.memory, context.memory_lengths))
         options = AttentionOptions(scale=_scale(self.spec), causal=False)
         context.cross_attentions.append(
             functools.partial(_weights, queries, seen, context.memory_lengths, options.scale)
         )
         mixed = jquant_kernels.attention(queries, seen, context.memory_lengths, options, backend=context.backend)
-        return self.output.finish(mixed.reshape(batch, count, -1), residual)
+        return self.output.finish(mixed.reshape(batch, count, -1), residual, needed=context.needed)
 
 
 def _weights(queries: jax.Array, seen: KeyValues, lengths: jax.Array, scale: float, heads: slice) -> jax.Array:

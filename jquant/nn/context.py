@@ -18,6 +18,7 @@ class Context:
         positions: `[B, T]`, what position encodings see.
         extents: `[B]`, the last position of each whole sequence plus one, on which some rotations depend.
         spans: `[B, T, 2]`, the first slot and the end of each token's text, if a row holds several.
+        needed: `[B, T]`, false for padding, which layers may leave out. None if there is no padding.
         rotations: the cosines and sines of each rotation that a layer has used.
         buffers: keys and values by layer, which layers read and replace. None if the pass has no cache.
         offsets: `[B]` for each windowed layer, the position that its slot 0 holds.
@@ -32,6 +33,7 @@ class Context:
     positions: jax.Array
     extents: jax.Array
     spans: jax.Array | None = None
+    needed: jax.Array | None = None
     rotations: dict[specs.Rotary, Rotation] = dataclasses.field(default_factory=dict)
     buffers: dict[str, KeyValues] | None = None
     offsets: dict[str, jax.Array] = dataclasses.field(default_factory=dict)

@@ -102,14 +102,29 @@ class Dense(Matrix):
         weight, is_plain = self.stored_weight(), self.observer is None and self.placement is None and self.dtype is None
         return weight if is_plain and isinstance(weight, QArray) else None
 
-    def finish(self, x: jax.Array, residual: jax.Array | None, nonlinearity: Nonlinearity | None = None) -> jax.Array:
-        """`residual + self(nonlinearity(x))`, leaving out what is None, in one kernel if it can."""
+    def finish(
+        self,
+        x: jax.Array,
+        residual: jax.Array | None,
+        nonlinearity: Nonlinearity | None = None,
+        *,
+        needed: jax.Array | None = None,
+    ) -> jax.Array:
+        """`residual + self(nonlinearity(x))`, leaving out what is None, in one kernel if it can.
+
+        Rows that are not `needed` may come out as zeros.
+        """
         if (weight := self.fusable_weight()) is not None:
             options = {"nonlinearity": nonlinearity, "residual": residual, "activations": self.activations}
-            return jquant_kernels.fused_matmul(x, weight, self.stored_bias(), **options)
+            return jquant_kernels.fused_matmul(x, weight, self.stored_bias(), needed=needed, **options)
         if nonlinearity is not None:
             x = jquant_kernels.activate(x, nonlinearity, backend=self.backend).astype(x.dtype)
         return add_to(residual, self(x))
+
+
+def apply_to_needed(layer: Callable[[jax.Array], jax.Array], x: jax.Array, needed: jax.Array | None) -> jax.Array:
+    """`layer(x)` in the `needed` rows. A caller may have put a layer of their own in place of a `Dense`."""
+    return layer.finish(x, None, needed=needed) if type(layer) is Dense and needed is not None else layer(x)
 
 
 def add_to(residual: jax.Array | None, y: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ from flax import nnx
 
 from jquant import specs
 from jquant.nn.context import Context
-from jquant.nn.dense import Dense, ExpertDense, add_to
+from jquant.nn.dense import Dense, ExpertDense, add_to, apply_to_needed
 from jquant_kernels import Nonlinearity, feed_forward, reference
 
 
@@ -27,8 +27,10 @@ class FeedForward(nnx.Module):
             return self.down.finish(reference.activate(self.up(x), nonlinearity).astype(jnp.bfloat16), residual)
         if self._is_plain() and (up := self.up.fusable_weight()) and (down := self.down.fusable_weight()):
             biases = {"up_bias": self.up.stored_bias(), "down_bias": self.down.stored_bias()}
-            return feed_forward(x, up, down, nonlinearity, residual=residual, **biases)
-        return self.down.finish(self.up(x), residual, nonlinearity)
+            return feed_forward(x, up, down, nonlinearity, residual=residual, needed=context.needed, **biases)
+        return self.down.finish(
+            apply_to_needed(self.up, x, context.needed), residual, nonlinearity, needed=context.needed
+        )
 
     def _is_plain(self) -> bool:
         """A caller may have put a layer of their own in either place, such as one that adds a low-rank update."""

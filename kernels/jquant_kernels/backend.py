@@ -117,11 +117,14 @@ class Backend(abc.ABC):
     def fused_matmul(
         self, x: jax.Array, weight: QArray, nonlinearity: Nonlinearity | None, may_round: MayRound
     ) -> Kernel:
-        """`run(x, residual, weight, bias)`: `residual`, unless None, plus the product after any `nonlinearity`."""
+        """`run(x, residual, needed, weight, bias)`: `residual`, unless None, plus the product after any `nonlinearity`.
+
+        `needed` is None or bool `[M]`. The rows that it leaves out may be zeros.
+        """
         raise Declined(_XLA_FUSES)
 
     def feed_forward(self, x: jax.Array, up: QArray, down: QArray, nonlinearity: Nonlinearity) -> Kernel:
-        """`run(x, residual, up, up_bias, down, down_bias)`: two products that may round, as in `fused_matmul`."""
+        """`run(x, residual, needed, up, up_bias, down, down_bias)`: two products that may round, as above."""
         raise Declined(_XLA_FUSES)
 
     def take(self, table: jax.Array) -> Kernel:

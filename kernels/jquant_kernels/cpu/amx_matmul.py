@@ -9,11 +9,11 @@ import numpy as np
 
 from jquant_kernels.bits import pad_to_multiple
 from jquant_kernels.cpu import amx_products
-from jquant_kernels.cpu.bands import Bands
+from jquant_kernels.cpu.bands import Bands, NeededRows
 from jquant_kernels.cpu.codegen import amx
 from jquant_kernels.cpu.codegen.amx import SIDE
 from jquant_kernels.cpu.codegen.ffi import Frame, Handler
-from jquant_kernels.cpu.codegen.flow import loop
+from jquant_kernels.cpu.codegen.flow import finish, loop, when
 from jquant_kernels.cpu.codegen.isa import LANES
 from jquant_kernels.cpu.codegen.pointers import Pointer
 from jquant_kernels.cpu.codegen.values import Value, concatenate
@@ -53,11 +53,13 @@ class AmxFeedForward(Handler):
     has_up_bias: bool
     has_down_bias: bool
     has_residual: bool
+    skips_rows: bool
 
     def __call__(
         self,
         x: jax.Array,
         residual: jax.Array | None,
+        needed: jax.Array | None,
         up: QArray,
         up_bias: jax.Array | None,
         down: QArray,
@@ -68,8 +70,8 @@ class AmxFeedForward(Handler):
         scratch = [jax.ShapeDtypeStruct(shape, jnp.uint8) for shape in shapes]
         biases = (None if bias is None else bias.astype(jnp.float32) for bias in (up_bias, down_bias))
         return self.call(
-            [*leaves(up), *leaves(down), x, *biases, residual],
-            [jax.ShapeDtypeStruct((len(x), down.shape[0]), jnp.float32), *scratch],
+            [*leaves(up), *leaves(down), x, *biases, residual, needed],
+            [jax.ShapeDtypeStruct((len(x), down.shape[0]), jnp.float32), *NeededRows.scratch(needed), *scratch],
             blocks_per_group=np.int64(blocks_per_group(up)),
             second_blocks_per_group=np.int64(blocks_per_group(down)),
         )
@@ -85,7 +87,12 @@ class AmxFeedForward(Handler):
         up_bias = frame.operand("up_bias", np.float32, width * parts)[0] if self.has_up_bias else None
         down_bias = frame.operand("down_bias", np.float32, outputs)[0] if self.has_down_bias else None
         residual = frame.operand("residual", np.float32, count, outputs)[0] if self.has_residual else None
-        up_bands, down_bands = (Bands(count, SIDE, amx_products.longest_chunk(each.blocks)) for each in (up, down))
+        needed = NeededRows(frame, count, out, outputs) if self.skips_rows else None
+        up_bands, down_bands = (
+            Bands(count, SIDE, amx_products.longest_chunk(each.blocks), needed) for each in (up, down)
+        )
+        with when(up_bands.count.equals(0)):
+            finish()
         rounded = amx_products.round_rows(frame, Rows(x, up.blocks, up_bands, None))
         hidden = amx_products.row_tiles(frame, "hidden", down_bands, down.blocks)
 

@@ -141,11 +141,17 @@ class CpuBackend(Backend):
         if nonlinearity is not None and (plain.inputs != "rounded" or weight.shape[-1] % layout.BLOCK):
             raise Declined("an activation is fused with the rounding of whole blocks")
 
-        def run(x: jax.Array, residual: jax.Array | None, weight: QArray, bias: jax.Array | None) -> jax.Array:
+        def run(
+            x: jax.Array, residual: jax.Array | None, needed: jax.Array | None, weight: QArray, bias: jax.Array | None
+        ) -> jax.Array:
             # Under `vmap` there are more rows than `plain` was picked for.
             product = self._matmul(x, weight, may_round, has_bias=bias is not None)
-            handler = dataclasses.replace(product, nonlinearity=nonlinearity, has_residual=residual is not None)
-            return handler(x, weight, bias=bias, residual=residual)
+            # One band costs the same with fewer rows in it.
+            needed = needed if len(x) > product.height else None
+            handler = dataclasses.replace(
+                product, nonlinearity=nonlinearity, has_residual=residual is not None, skips_rows=needed is not None
+            )
+            return handler(x, weight, bias=bias, residual=residual, needed=needed)
 
         return Kernel(plain.name, run)
 
@@ -155,10 +161,10 @@ class CpuBackend(Backend):
             raise Declined("two products are fused on the matrix unit, with whole blocks between them")
         shared: dict[str, Any] = {"isa": self.isa, "up": Encoding.of(up), "down": Encoding.of(down)}
 
-        def run(x: jax.Array, residual: jax.Array | None, *layers: Any) -> jax.Array:
-            has = {"has_up_bias": layers[1], "has_down_bias": layers[3], "has_residual": residual}
+        def run(x: jax.Array, residual: jax.Array | None, needed: jax.Array | None, *layers: Any) -> jax.Array:
+            has = {"has_up_bias": layers[1], "has_down_bias": layers[3], "has_residual": residual, "skips_rows": needed}
             flags: dict[str, Any] = {name: operand is not None for name, operand in has.items()}
-            return AmxFeedForward(nonlinearity=nonlinearity, **shared, **flags)(x, residual, *layers)
+            return AmxFeedForward(nonlinearity=nonlinearity, **shared, **flags)(x, residual, needed, *layers)
 
         return Kernel(AmxFeedForward.__name__, run)
 

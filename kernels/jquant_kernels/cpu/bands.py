@@ -5,12 +5,40 @@ import numpy as np
 
 from jquant_kernels.cpu.codegen.ffi import Frame
 from jquant_kernels.cpu.codegen.flow import loop, when
-from jquant_kernels.cpu.codegen.pointers import Variable
-from jquant_kernels.cpu.codegen.values import Value, ceil_div, constant, minimum
+from jquant_kernels.cpu.codegen.pointers import Pointer, Variable
+from jquant_kernels.cpu.codegen.values import Value, ceil_div, constant, minimum, where
+from jquant_kernels.cpu.rowwise import each_row
+
+
+class NeededRows:
+    """The `count` rows that the operand `needed` marks. The others become zeros in `out` `[rows, outputs]`."""
+
+    def __init__(self, frame: Frame, rows: Value, out: Pointer, outputs: Value) -> None:
+        needed = frame.operand("needed", np.bool, rows)[0].view(np.uint8)
+        # The needed rows from the front, and the others from the back.
+        self.numbers = numbers = frame.result("numbers", np.int32, rows)[0]
+        frame.require(rows < 1 << 31, "there are too many rows")
+        found = Variable(0)
+        for row in loop(0, rows):
+            is_needed = ~(needed + row).load().equals(0)
+            (numbers + where(is_needed, found.value, rows - 1 - (row - found.value))).store(row.astype(np.int32))
+            found.value += where(is_needed, 1, 0)
+        self.count = count = found.value
+
+        @each_row(frame, rows - count, outputs)
+        def clear(index: Value) -> None:
+            (out + self.number(count + index) * outputs).clear(outputs)
+
+    def number(self, index: Value) -> Value:
+        return (self.numbers + index).load().astype(np.int64)
+
+    @staticmethod
+    def scratch(needed: jax.Array | None) -> list[jax.ShapeDtypeStruct]:
+        return [] if needed is None else [jax.ShapeDtypeStruct(needed.shape, np.int32)]
 
 
 class Bands:
-    """Neighbouring rows, `height` at a time.
+    """All rows, or only the `needed` ones, `height` at a time.
 
     Attributes:
         count: how many bands there are.
@@ -18,9 +46,9 @@ class Bands:
         chunks: how many runs of at most `longest_chunk` bands they make.
     """
 
-    def __init__(self, rows: Value, height: int, longest_chunk: Value) -> None:
-        self.rows, self.height = rows, height
-        self.count = self.room = ceil_div(rows, height)
+    def __init__(self, rows: Value, height: int, longest_chunk: Value, needed: NeededRows | None = None) -> None:
+        self.rows, self.height, self._needed = rows if needed is None else needed.count, height, needed
+        self.count, self.room = ceil_div(self.rows, height), ceil_div(rows, height)
         self.chunks = ceil_div(self.count, longest_chunk)
 
     def size(self, band: Value) -> Value:
@@ -28,7 +56,8 @@ class Bands:
 
     def row(self, band: Value, at: Value | int) -> Value:
         """A band is filled up with repeats of its last row."""
-        return minimum(band * self.height + at, self.rows - 1)
+        index = minimum(band * self.height + at, self.rows - 1)
+        return index if self._needed is None else self._needed.number(index)
 
     def chunk(self, index: Value) -> tuple[Value, Value, Value]:
         """Its expert, its first band and its end."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jquant_kernels.bits import pad_to_multiple
-from jquant_kernels.cpu.bands import Bands, ExpertBands
+from jquant_kernels.cpu.bands import Bands, ExpertBands, NeededRows
 from jquant_kernels.cpu.codegen.ffi import Frame, Handler
 from jquant_kernels.cpu.codegen.flow import finish, loop, when
 from jquant_kernels.cpu.codegen.isa import LANES
@@ -71,6 +71,7 @@ class Matmul(Handler):
         is_stack: whether the weight is a stack, from which each row names its expert.
         nonlinearity: what "rounded" rows, of whole blocks, pass through first.
         has_residual: whether a matrix of the result's shape is added to it.
+        skips_rows: whether an operand marks the rows that are needed.
     """
 
     encoding: Encoding
@@ -82,6 +83,7 @@ class Matmul(Handler):
     is_stack: bool = False
     nonlinearity: Nonlinearity | None = None
     has_residual: bool = False
+    skips_rows: bool = False
 
     @property
     def _parts(self) -> int:
@@ -110,6 +112,7 @@ class Matmul(Handler):
         bias: jax.Array | None = None,
         experts: jax.Array | None = None,
         residual: jax.Array | None = None,
+        needed: jax.Array | None = None,
     ) -> jax.Array:
         """Float32 `[M, N]` for `x` `[M, K]`."""
         if self.inputs != "int8":
@@ -117,13 +120,15 @@ class Matmul(Handler):
         x = pad_to_multiple(x, BLOCK)
         count, columns = x.shape
         results, bands = [jax.ShapeDtypeStruct((count, weight.shape[-2]), jnp.float32)], -(-count // self.height)
+        results += NeededRows.scratch(needed)
         if self.is_stack:
             results += ExpertBands.scratch(count, self.height, weight.shape[0])
             bands = ExpertBands.most(count, self.height, weight.shape[0])
         if self.inputs != "float":
             scratch = (bands, columns // (BLOCK * self._parts), self.height, self.bytes_per_block)
             results.append(jax.ShapeDtypeStruct(scratch, jnp.uint8))
-        operands = [*leaves(weight), x, x_scale, None if bias is None else bias.astype(jnp.float32), residual, experts]
+        bias = None if bias is None else bias.astype(jnp.float32)
+        operands = [*leaves(weight), x, x_scale, bias, residual, needed, experts]
         return self.call(operands, results, blocks_per_group=np.int64(blocks_per_group(weight)))
 
     def emit(self, frame: Frame) -> None:
@@ -136,13 +141,14 @@ class Matmul(Handler):
         x_scale = frame.operand("x_scale", np.float32, count, 1)[0] if self.inputs == "int8" else None
         bias = frame.operand("bias", np.float32, outputs)[0] if self.has_bias else None
         residual = frame.operand("residual", np.float32, count, outputs)[0] if self.has_residual else None
+        needed = NeededRows(frame, count, out, outputs) if self.skips_rows else None
 
         longest_chunk = self.longest_chunk(weights.blocks)
         bands: Bands
         if self.is_stack:
             bands = ExpertBands(frame, count, self.height, longest_chunk, weights.experts)
         else:
-            bands = Bands(count, self.height, longest_chunk)
+            bands = Bands(count, self.height, longest_chunk, needed)
         with when(bands.count.equals(0)):
             finish()
         rows = Rows(x, weights.blocks, bands, self.nonlinearity)

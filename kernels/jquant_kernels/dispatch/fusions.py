@@ -56,15 +56,20 @@ def fused_matmul(
     nonlinearity: Nonlinearity | None = None,
     residual: jax.Array | None = None,
     activations: Activations = "auto",
+    needed: jax.Array | None = None,
 ) -> jax.Array:
-    """`residual + matmul(activate(x, nonlinearity), weight, bias)`, leaving out what is None."""
+    """`residual + matmul(activate(x, nonlinearity), weight, bias)`, leaving out what is None.
+
+    Args:
+        needed: a boolean for each row of `x`. Where it is false, a kernel may save the work and give zeros.
+    """
     check_quantized("weight", weight)
     check_floats(x=x, **({} if residual is None else {"residual": residual}))
     shape, backend = (*x.shape[:-1], weight.shape[0]), weight.layout.backend
     if residual is not None and residual.shape != shape:
         raise OperandError(f"The residual has shape {residual.shape}, but the product has {shape}.")
 
-    def stepwise(x: jax.Array, residual: jax.Array | None, weight: QArray, bias: jax.Array | None) -> jax.Array:
+    def stepwise(x: jax.Array, residual: jax.Array | None, _: Any, weight: QArray, bias: jax.Array | None) -> jax.Array:
         x = x if nonlinearity is None else activate(x, nonlinearity, backend=backend).astype(x.dtype)
         y = _rows(matmul(_sequences(x, shape), weight, bias, activations=activations))
         return y if residual is None else residual + y
@@ -77,7 +82,8 @@ def fused_matmul(
         _require_kernel(_rows(x), weight, bias, rounds)
         return fused
 
-    rows = [_rows(x), None if residual is None else _rows(residual).astype(jnp.result_type(residual, x))]
+    residual = None if residual is None else _rows(residual).astype(jnp.result_type(residual, x))
+    rows = [_rows(x), residual, _row_marks(needed, x)]
     # The steps check the operands.
     result = jax.eval_shape(stepwise, *rows, weight, bias)
     return _fused(backend, kernel, stepwise, rows, weight, bias).reshape(shape)
@@ -93,14 +99,17 @@ def feed_forward(
     up_bias: jax.Array | None = None,
     down_bias: jax.Array | None = None,
     residual: jax.Array | None = None,
+    needed: jax.Array | None = None,
 ) -> jax.Array:
     """`fused_matmul` of `matmul(x, up, up_bias)` and `down`, both with "auto" activations."""
 
-    def in_steps(x: jax.Array, residual: jax.Array | None, *layers: Any) -> jax.Array:
-        return fused_matmul(matmul(x, *layers[:2]), *layers[2:], nonlinearity=nonlinearity, residual=residual)
+    def in_steps(x: jax.Array, residual: jax.Array | None, needed: jax.Array | None, *layers: Any) -> jax.Array:
+        hidden = fused_matmul(x, *layers[:2], needed=needed)
+        return fused_matmul(hidden, *layers[2:], nonlinearity=nonlinearity, residual=residual, needed=needed)
 
-    def stepwise(rows: jax.Array, residual: jax.Array | None, *layers: Any) -> jax.Array:
-        return _rows(in_steps(*jax.tree.map(lambda each: _sequences(each, x.shape), (rows, residual)), *layers))
+    def stepwise(rows: jax.Array, residual: jax.Array | None, needed: jax.Array | None, *layers: Any) -> jax.Array:
+        rows, residual = jax.tree.map(lambda each: _sequences(each, x.shape), (rows, residual))
+        return _rows(in_steps(rows, residual, None if needed is None else needed.reshape(rows.shape[:-1]), *layers))
 
     def kernel(own: Backend) -> Kernel:
         if up.layout != down.layout or up.order is not None or down.order is not None or result.dtype != x.dtype:
@@ -114,8 +123,9 @@ def feed_forward(
 
     layers = (up, up_bias, down, down_bias)
     # The steps check the operands.
-    result = jax.eval_shape(in_steps, x, residual, *layers)
-    rows: list[Any] = [_rows(x), None if residual is None else _rows(residual).astype(result.dtype)]
+    result = jax.eval_shape(in_steps, x, residual, needed, *layers)
+    residual = None if residual is None else _rows(residual).astype(result.dtype)
+    rows: list[Any] = [_rows(x), residual, _row_marks(needed, x)]
     return _fused(up.layout.backend, kernel, stepwise, rows, *layers).reshape(result.shape)
 
 
@@ -203,6 +213,14 @@ def _require_kernel(x: jax.Array, weight: QArray, bias: jax.Array | None, rounds
     product = calls.Matmul(backend=weight.layout.backend, operands=operands, dtype=x.dtype, may_round=rounds)
     if selection.choose(product).kernel.name == selection.XLA:
         raise Declined("a tuning table leaves this product to XLA")
+
+
+def _row_marks(needed: Any, x: jax.Array) -> jax.Array | None:
+    if needed is None:
+        return None
+    if (getattr(needed, "shape", None), getattr(needed, "dtype", None)) != (x.shape[:-1], np.bool):
+        raise OperandError(f"`needed` must be an array of booleans of shape {x.shape[:-1]}, one for each row.")
+    return needed.ravel()
 
 
 def _sequences(rows: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -58,8 +58,18 @@ def check_feed_forward(backend, rows, gated, biased):
     hidden = reference.activate(reference.matmul(x, up, None, up_bias), nonlinearity)
     expected = reference.matmul(hidden, down, None, down_bias) + (residual if biased else 0)
     up, down = (checks.packed(backend, each) for each in (up, down))
-    actual = jax.jit(backend.feed_forward(x, up, down, nonlinearity).run)(x, residual, up, up_bias, down, down_bias)
+    run = jax.jit(backend.feed_forward(x, up, down, nonlinearity).run)
+    actual = run(x, residual, None, up, up_bias, down, down_bias)
     assert relative_error(actual, expected) < checks.TOLERANCE["bfloat16"]
+    check_skipped_rows(lambda x, needed: run(x, residual, needed, up, up_bias, down, down_bias), x, actual)
+
+
+def check_skipped_rows(run, x, whole):
+    """Needed rows keep their very bits, whatever the others hold."""
+    some = np.random.default_rng(0).random(len(x)) < 0.6
+    for needed in (some, np.arange(len(x)) == len(x) - 1, np.zeros_like(some), np.ones_like(some)):
+        actual = run(np.where(needed[:, None], x, np.nan), needed)
+        np.testing.assert_array_equal(actual, np.where(needed[:, None], whole, 0))
 
 
 def unharmed_rows(isa, format, rows, columns, largest=127):
@@ -161,8 +171,11 @@ def check_fused_matmul(backend, rows):
     hidden = jax.jit(backend.activate(x, gated).run)(x)
     np.testing.assert_allclose(hidden, reference.activate(x, gated), atol=3e-6)
     product = jax.jit(backend.matmul(hidden, weight, np.dtype(np.float32), True)[0].run)(hidden, weight, None, bias)
-    actual = jax.jit(backend.fused_matmul(x, weight, gated, True).run)(x, residual, weight, bias)
+    run = jax.jit(backend.fused_matmul(x, weight, gated, True).run)
+    actual = run(x, residual, None, weight, bias)
     np.testing.assert_allclose(actual, residual + product, atol=1e-6 * np.abs(product).max())
+    if rows > backend.isa.tile[0]:
+        check_skipped_rows(lambda x, needed: run(x, residual, needed, weight, bias), x, actual)
 
 
 def check_packed_attention(backend, lengths, **options):
@@ -208,7 +221,7 @@ def check_each_kernel(backend):
     np.testing.assert_array_equal(jax.jit(backend.take(stack).run)(ids, stack), stack[ids], strict=True)
     check_normalize(backend, 3, centered=True)
     check_split_heads(backend, 20, jnp.float16 if backend.isa.converts_halves else jnp.float32)
-    check_fused_matmul(backend, 3)
+    check_fused_matmul(backend, 9)
     if isinstance(backend.isa, Amx):
         checks.check_matmul(backend, 49, (37, 550), INT8, jnp.float32, bias=True, may_round=True)
         check_feed_forward(backend, 33, gated=True, biased=True)

@@ -30,7 +30,7 @@ def test_they_compile_anywhere(monkeypatch):
     monkeypatch.setattr(ffi.Handler, "call_all", compile_only)
     x, weight = checks.normal((16, 32)), backend.pack(random_weight((32, 32), suite.INT8))
     backend.matmul(x, weight, x.dtype, True)[0].run(x, weight, None, None)
-    backend.feed_forward(x, weight, weight, Nonlinearity("relu")).run(x, None, weight, None, weight, None)
+    backend.feed_forward(x, weight, weight, Nonlinearity("relu")).run(x, None, x[:, 0] > 0, weight, None, weight, None)
     heads, options = x.reshape(1, 16, 1, 32), AttentionOptions(scale=1, may_round=True)
     cache = KeyValues.of(heads, heads)
     backend.attention(heads, cache, options, None)[0].run(heads, cache, np.int32([16]), None)

@@ -68,6 +68,21 @@ def test_a_batch_of_rows_gets_the_tile_of_as_many_rows():
     assert whole and set(mapped) == set(whole)
 
 
+def test_rows_that_are_not_needed_under_vmap_and_grad():
+    weight, x = kernels.pack(random_weight((32, 32), QFormat(bits=8, group_size=32)), "cpu"), normal((3, 7, 32))
+    needed = np.arange(7) < np.array([[7], [0], [2]])
+
+    def layers(x, needed):
+        return kernels.feed_forward(x, weight, weight, Nonlinearity("gelu"), residual=x, needed=needed)
+
+    def gradient(marks):
+        return jax.grad(lambda x: (layers(x, marks) ** 2).sum(where=needed[..., None]))(x)
+
+    expected = np.where(needed[..., None], jax.vmap(layers)(x, None), 0)
+    np.testing.assert_array_equal(jax.vmap(layers)(x, needed), expected)
+    np.testing.assert_array_equal(gradient(needed), gradient(None))
+
+
 def test_a_tuning_table_can_leave_the_product_to_xla(monkeypatch):
     monkeypatch.setattr(table, "find", lambda key: ("xla", "tuned.json") if key.startswith("cpu matmul") else None)
     weight = kernels.pack(random_weight((48, 160), QFormat(bits=8, group_size=32)), "cpu")
@@ -104,6 +119,8 @@ def test_no_rows():
         ("float dtype", lambda x: kernels.take(x, np.int32([0]), jnp.int32)),
         ("expected a NumPy", lambda x: kernels.fused_matmul([1.0] * 8, random_weight((4, 8), QFormat(bits=8)))),
         ("residual", lambda x: kernels.fused_matmul(x, random_weight((4, 8), QFormat(bits=8)), residual=x)),
+        ("booleans", lambda x: kernels.fused_matmul(x, random_weight((4, 8), QFormat(bits=8)), needed=x[0] > 0)),
+        ("booleans", lambda x: kernels.fused_matmul(x, random_weight((4, 8), QFormat(bits=8)), needed=x[..., 0])),
         ("features", lambda x: kernels.fused_matmul(x, random_weight((4, 8), QFormat(bits=8)), nonlinearity=GATED)),
     ],
 )

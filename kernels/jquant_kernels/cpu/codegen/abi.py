@@ -19,6 +19,7 @@ ENUM = np.int32
 VERSION = (0, 3)
 METADATA_EXTENSION, INVALID_ARGUMENT, SCALAR_ATTRIBUTE = 1, 3, 3
 DTYPE_CODES = {
+    np.dtype(np.bool): 1,
     np.dtype(np.int8): 2,
     np.dtype(np.int32): 4,
     np.dtype(np.int64): 5,
