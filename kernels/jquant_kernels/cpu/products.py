@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jquant_kernels.cpu.codegen.ffi import Frame
-from jquant_kernels.cpu.codegen.pointers import Pointer, stack
+from jquant_kernels.cpu.codegen.pointers import Cursor, Pointer, stack
 from jquant_kernels.cpu.codegen.tiles import Sums
 from jquant_kernels.cpu.codegen.values import Value, add_all, constant, multiply_add, where
 from jquant_kernels.cpu.codegen.vectors import largest_magnitude, round_to_int, zeros
@@ -70,13 +70,14 @@ class IntegerProducts:
         ).emit(frame)
 
     def band(self, band: Value) -> Accumulate:
-        first = self.rounded + band * self.rows.blocks * self.rows.height
+        records = Cursor(self.rounded + band * self.rows.blocks * self.rows.height)
         products = self.isa.pair_products
         if self.coding.dtype == np.int8:
             products = functools.partial(self.isa.dot_products, bits=self.bits, run=self.coding.run)
 
         def accumulate(index: Value, blocks: Sequence[Block], totals: Sums) -> None:
-            inputs = [first + index * self.rows.height + row for row in range(self.rows.height)]
+            first = records.take(self.rows.height)
+            inputs = [first + row for row in range(self.rows.height)]
             sums = products(
                 STEPS,
                 lambda step: [self._bytes(block, step) for block in blocks],

@@ -10,7 +10,7 @@ import numpy as np
 from jquant_kernels.cpu.codegen.ffi import Frame, Size
 from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.isa import LANES, InstructionSet
-from jquant_kernels.cpu.codegen.pointers import CACHE_LINE, Pointer, Variable
+from jquant_kernels.cpu.codegen.pointers import CACHE_LINE, Cursor, Pointer, Variable
 from jquant_kernels.cpu.codegen.values import Value, ceil_div, constant, minimum, multiply_add, where
 from jquant_kernels.cpu.codegen.vectors import decode_float, widen
 from jquant_kernels.cpu.layout import BLOCK, blocks_per_group, check_format, plane_widths, step_columns
@@ -101,12 +101,15 @@ class Weights:
     ) -> Iterator[tuple[Value, list["Block"]]]:
         """Loops along the panels, or a `span` of their blocks, giving each block's number and its part of each."""
         words_per_block = self.format.bits * LANES
-        starts = [(self.codes + panel * self.blocks * words_per_block, panel * self.groups * LANES) for panel in panels]
         first, end = span or (constant(0), self.blocks)
+        starts = [
+            (Cursor(self.codes + (panel * self.blocks + first) * words_per_block), panel * self.groups * LANES)
+            for panel in panels
+        ]
         passed = first // self.blocks_per_group
         group, group_end = Variable(passed * LANES), Variable((passed + 1) * self.blocks_per_group)
         for index in loop(first, end):
-            yield index, [Block(self, words + index * words_per_block, at + group.value, lane) for words, at in starts]
+            yield index, [Block(self, words.take(words_per_block), at + group.value, lane) for words, at in starts]
             is_last = group_end.value.equals(index + 1)
             group.value += LANES if self.encoding.is_blockwise else where(is_last, LANES, 0)
             group_end.value += where(is_last, self.blocks_per_group, 0)

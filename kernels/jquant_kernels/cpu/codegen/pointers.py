@@ -135,3 +135,16 @@ class Variable:
     @value.setter
     def value(self, value: Value) -> None:
         self._slot.store(value.splat(self._lanes))
+
+
+class Cursor:
+    """A pointer that a loop moves on. In a long loop, LLVM would compute each address anew from the index."""
+
+    def __init__(self, start: Pointer) -> None:
+        self._dtype, self._address = start.dtype, Variable(start.address)
+
+    def take(self, count: Operand) -> Pointer:
+        """Gives the present place, and moves `count` elements on."""
+        place = Pointer.at(self._address.value, self._dtype)
+        self._address.value = (place + count).address
+        return place
