@@ -47,5 +47,6 @@ def _best_span(logits: np.ndarray, most_tokens: int) -> tuple[int, int]:
     """The first and the last token, given start and end logits `[T, 2]`."""
     positions = np.arange(len(logits))
     extent = positions - positions[:, None]
-    sums = np.where((extent >= 0) & (extent < most_tokens), logits[:, :1] + logits[:, 1], -np.inf)
-    return divmod(int(sums.argmax()), len(logits))
+    is_allowed, sums = (extent >= 0) & (extent < most_tokens), logits[:, :1] + logits[:, 1]
+    best = int(np.where(is_allowed, sums, -np.inf).argmax())
+    return divmod(best, len(logits))

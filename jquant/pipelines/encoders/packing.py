@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -41,8 +42,10 @@ class Pack:
 
     def spans(self) -> np.ndarray:
         """`[1, width, 2]`: where each token's text starts and ends. The span of padding is empty."""
-        edges = np.array([*self.edges, self.edges[-1]], np.int32)
-        return np.stack([edges[:-1], edges[1:]], axis=-1).repeat(np.diff([*self.edges, self.width]), axis=0)[None]
+        spans = np.full((1, self.width, 2), self.edges[-1], np.int32)
+        for start, end in itertools.pairwise(self.edges):
+            spans[0, start:end] = start, end
+        return spans
 
     def split(self, results: np.ndarray) -> list[np.ndarray]:
         """Each text's share of `[1, width, ...]`."""
@@ -90,18 +93,19 @@ def run_packs(
     assert isinstance(frontend, specs.Tokens)
     for pack in packs([len(row) for row in ids], most_texts):
         spans = pack.spans()
-        positions = np.where(spans[..., 0] < spans[..., 1], np.arange(pack.width) - spans[..., 0], 0)
+        positions = np.arange(pack.width) - spans[..., 0]
+        positions[:, pack.edges[-1] :] = 0
         inputs = model.check_inputs(
             pack.join(ids),
             position_ids=positions + frontend.first_position,
             token_type_ids=None if types is None else pack.join(types),
         )
-        yield pack, _run(weights, dataclasses.replace(inputs, spans=spans), labelled)
+        yield pack, _run(weights, inputs, spans, labelled)
 
 
-@functools.partial(programs.jit, static_argnums=2)
-def _run(weights: Weights, inputs: StackInputs, labelled: bool) -> jax.Array:
-    model = weights.model()
+@functools.partial(programs.jit, static_argnums=3)
+def _run(weights: Weights, inputs: StackInputs, spans: Any, labelled: bool) -> jax.Array:
+    model, inputs = weights.model(), dataclasses.replace(inputs, spans=spans)
     assert model.encoder is not None
     states = model.encoder(inputs, model.embedding, model.dtype, model.backend).last_hidden_state
     if not labelled:

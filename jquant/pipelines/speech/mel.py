@@ -28,27 +28,29 @@ class LogMel:
 
     def __call__(self, samples: np.ndarray) -> np.ndarray:
         """`[bands, columns]` of at most a window's samples, with silence after them."""
-        padded = np.pad(np.pad(samples, (0, self.samples - len(samples))), self.size // 2, mode="reflect")
+        whole = np.pad(samples, (0, self.samples - len(samples)))
+        padded = np.pad(whole, self.size // 2, mode="reflect")
         heard = min(-(-(len(samples) + self.size // 2) // self.hop), self.columns)
         frames = np.lib.stride_tricks.sliding_window_view(padded, self.size)[:: self.hop][:heard]
-        spectra = np.fft.rfft(frames * np.hanning(self.size + 1)[:-1])
-        power = np.ascontiguousarray((spectra.real**2 + spectra.imag**2).T)
+        windowed = frames * np.hanning(self.size + 1)[:-1]
+        spectra = np.fft.rfft(windowed)
+        power = (spectra.real**2 + spectra.imag**2).T.copy()
         levels = np.full((self.bands, self.columns), math.log10(_LEAST_POWER))
         for level, (bins, weights) in zip(levels, self._filters, strict=True):
             # Not BLAS, whose threads would go on spinning while the encoder runs.
-            level[:heard] = np.log10(np.maximum(np.einsum("b,bt->t", weights, power[bins]), _LEAST_POWER))
-        return (np.maximum(levels, levels.max() - 8) / 4 + 1).astype(np.float32)
+            band = np.einsum("b,bt->t", weights, power[bins]).clip(min=_LEAST_POWER)
+            level[:heard] = np.log10(band)
+        floor = levels.max() - 8
+        return (levels.clip(min=floor) / 4 + 1).astype(np.float32)
 
     @functools.cached_property
     def _filters(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """The bins and weights of each band: triangles of equal area, evenly spaced in mels."""
         mels = np.linspace(0, _KNEE_MELS + _MELS_PER_NEPER * math.log(_TOP_HERTZ / _KNEE_HERTZ), self.bands + 2)
-        corners = _KNEE_HERTZ * np.where(
-            mels < _KNEE_MELS, mels / _KNEE_MELS, np.exp((mels - _KNEE_MELS) / _MELS_PER_NEPER)
-        )
+        nepers = (mels - _KNEE_MELS) / _MELS_PER_NEPER
+        below, above = mels / _KNEE_MELS, np.exp(nepers)
+        corners = _KNEE_HERTZ * np.where(mels < _KNEE_MELS, below, above)
         hertz = np.linspace(0, self.rate // 2, self.size // 2 + 1)
-        triangles = (
-            np.interp(hertz, edges, [0, 2 / (edges[2] - edges[0]), 0])
-            for edges in np.lib.stride_tricks.sliding_window_view(corners, 3)
-        )
+        edges: list[list[float]] = np.lib.stride_tricks.sliding_window_view(corners, 3).tolist()
+        triangles = [np.interp(hertz, three, [0, 2 / (three[2] - three[0]), 0]) for three in edges]
         return [(np.flatnonzero(triangle), triangle[triangle != 0]) for triangle in triangles]

@@ -40,9 +40,11 @@ def smooth(
     """Rescales float layers in place. `moments` are those of the producer's output."""
     rows = [np.asarray(layer.export()[0], np.float32).reshape(-1, layer.weight_shape[-1]) for layer, _ in readers]
     if isinstance(method, SmoothQuant):
-        peak, largest = np.asarray(moments.peak), np.max([np.abs(each).max(0) for each in rows], axis=0)
+        largest_of_each = [abs(each).max(0) for each in rows]
+        peak, largest = np.asarray(moments.peak), np.max(largest_of_each, axis=0)
         # A feature that was silent, or that nothing reads, tells nothing about its range.
-        factors = np.where((peak > 0) & (largest > 0), smoothing_factors(peak, largest, method.alpha), 1)
+        is_known = (peak > 0) & (largest > 0)
+        factors = np.where(is_known, smoothing_factors(peak, largest, method.alpha), 1)
     else:
         factors = _awq_factors(
             [(each, recipe) for each, (_, recipe) in zip(rows, readers, strict=True) if recipe], moments
@@ -56,7 +58,9 @@ def _awq_factors(matrices: Sequence[tuple[np.ndarray, Recipe]], moments: Moments
     squares = np.asarray(moments.squares)
     if not squares.any():
         return np.ones_like(squares)
-    sizes = np.sqrt(np.clip(squares / np.median(squares[squares > 0]), 1e-2, 1e4))
+    typical = np.median(squares[squares > 0])
+    relative = (squares / typical).clip(1e-2, 1e4)
+    sizes = np.sqrt(relative)
 
     def error(factors: np.ndarray) -> float:
         total = 0.0
