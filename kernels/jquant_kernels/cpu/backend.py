@@ -249,7 +249,8 @@ class CpuBackend(Backend):
             # A single band waits for memory, which is mostly fastest in one stream.
             is_light = rows == 1 and weight.format.bits == 8 and inputs in ("rounded", "precise")
             width = self.isa.byte_streams if is_light else 1
-        return Matmul(inputs=inputs, height=height, width=width, is_bulk=is_bulk, **shared)
+        fetchers = min(BULK_BANDS, _power_of_two(-(-rows // height) + 1) // 2)
+        return Matmul(inputs=inputs, height=height, width=width, fetchers=fetchers, **shared)
 
 
 def _rows_per_matrix(weight: QArray, rows: int) -> int:

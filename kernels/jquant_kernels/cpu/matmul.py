@@ -67,7 +67,7 @@ class Matmul(Handler):
     Attributes:
         inputs: "float" multiplies in float32, "rounded" rounds float rows to int8 and "precise" to int16, and "int8"
             takes them as they are.
-        is_bulk: whether there are at least `BULK_BANDS` bands.
+        fetchers: how many bands share the fetching of the next strip, so that memory is busy throughout this one.
         is_stack: whether the weight is a stack, from which each row names its expert.
         nonlinearity: what "rounded" rows, of whole blocks, pass through first.
         has_residual: whether a matrix of the result's shape is added to it.
@@ -78,7 +78,7 @@ class Matmul(Handler):
     inputs: Inputs
     height: int
     width: int
-    is_bulk: bool = False
+    fetchers: int = 1
     has_bias: bool = False
     is_stack: bool = False
     nonlinearity: Nonlinearity | None = None
@@ -179,16 +179,20 @@ class Matmul(Handler):
                     result.write(band, strip, totals, (0, bands.size(band)), products.factor)
 
     def _multiply(self, weights: Weights, panels: list[Value], accumulate: Accumulate, band: Value) -> Sums:
-        # Single panels are one stream. A wider strip is several, so each panel fetches its place in the next strip.
-        blocks_ahead = constant(_PREFETCH_BYTES // (CACHE_LINE * self.encoding.format.bits))
-        blocks_ahead = blocks_ahead if self.width == 1 else weights.blocks * self.width
+        bits = self.encoding.format.bits
+        # One band on single panels reads one stream. Otherwise each panel fetches its place in the next strip.
+        is_one_stream = self.width == self.fetchers == 1
+        blocks_ahead = (
+            constant(_PREFETCH_BYTES // (CACHE_LINE * bits)) if is_one_stream else weights.blocks * self.width
+        )
         groups_ahead = ceil_div(blocks_ahead, weights.blocks_per_group) + 2
-        only_word = band % self.encoding.format.bits if self.is_bulk else None
+        words = -(-bits // self.fetchers)
+        first_word = band % -(-bits // words) * words
         is_crowded = self.isa.stores_totals and self.inputs != "float" and self.height > 2
         totals = (StoredSums if is_crowded else Sums)(self.height, self.width)
         for index, blocks in weights.walk(panels):
             # One row's several streams are fastest if left to the processor's own prefetching.
             for block in blocks if self.height > 1 or self.width == 1 else ():
-                block.prefetch(blocks_ahead, groups_ahead, only_word)
+                block.prefetch(blocks_ahead, groups_ahead, first_word, words)
             accumulate(index, blocks, totals)
         return totals

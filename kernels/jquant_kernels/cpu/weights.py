@@ -172,10 +172,9 @@ class Block:
             return self.scale() * self.weights.half_factor
         return constant(1, np.float32, LANES) if self.weights.format.zero == "shift" else self.scale()
 
-    def prefetch(self, blocks_ahead: Value, groups_ahead: Value, only_word: Value | None) -> None:
-        bits = self.weights.format.bits
-        for word in range(bits) if only_word is None else [only_word]:
-            (self.words + blocks_ahead * (bits * LANES) + word * LANES).prefetch()
+    def prefetch(self, blocks_ahead: Value, groups_ahead: Value, first_word: Value, words: int) -> None:
+        for word in range(words):
+            (self.words + (blocks_ahead * self.weights.format.bits + first_word) * LANES + word * LANES).prefetch()
         self.prefetch_scales(groups_ahead)
 
     def prefetch_scales(self, groups_ahead: Value) -> None:
