@@ -26,6 +26,8 @@ _TOLERANCE = {"bfloat16": 1e-2, "float16": 3e-3}
 _FLOAT32_TOLERANCE, _ROUNDED_TOLERANCE = 1e-4, 2e-2
 # One wrong output among thousands hides in the L2 error, so none may be off by more than this many tolerances.
 _OUTLIER = 12
+# The reference runs once, and XLA would compile and time dozens of kernels for each of its float32 products.
+_UNTUNED = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 _passed: set[tuple[str, str]] = set()
 _failed: dict[tuple[str, ...], str] = {}
@@ -37,7 +39,8 @@ class Trial:
     def __init__(self, call: Call) -> None:
         self.call = call.abstract()
         self._samples = self.call.samples()
-        self._expected = list(itertools.starmap(jax.jit(self.call.definition), self._samples))
+        define = jax.jit(self.call.definition, compiler_options=_UNTUNED if jax.default_backend() == "gpu" else None)
+        self._expected = list(itertools.starmap(define, self._samples))
         self._result = jax.eval_shape(self.call.fallback, *self.call.operands)
 
     def operands(self, index: int = 0) -> tuple[Any, ...]:
