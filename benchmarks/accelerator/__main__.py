@@ -18,9 +18,9 @@ from jquant_kernels.dispatch import table
 # Each phase's jobs; its `Limits` as shares of the budget: last start, end and patience; and the device memory that a
 # job may take. What a phase leaves over goes to the next.
 _PHASES = {
-    "checks": (plan.checks, (0.19, 0.24, 0.09), 3 << 30),
-    "tuning": (plan.tunings, (0.42, 0.51, 0.11), 5 << 30),
-    "layers": (plan.layers, (0.67, 0.75, 0.11), 5 << 30),
+    "checks": (plan.checks, (0.14, 0.18, 0.09), 3 << 30),
+    "tuning": (plan.tunings, (0.56, 0.63, 0.16), 5 << 30),
+    "layers": (plan.layers, (0.77, 0.82, 0.11), 5 << 30),
     "models": (plan.models, (0.9, 1.0, 0.2), 14 << 30),
 }
 

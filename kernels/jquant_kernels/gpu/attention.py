@@ -95,6 +95,8 @@ def attention(
     def body(queries_ref: Ref, ends_ref: Ref, *refs: Ref, shared_queries: Ref, widened: Ref = None) -> None:
         *cache_refs, mixed_ref, statistics_ref = refs
         head, split, part = map(lax.axis_index, _AXES)
+        if target.overlaps_launches:
+            plgpu.griddepcontrol_wait()
         end = ends_ref[lax.div(head, kv_heads)]
         keys, values, *scales = (ref.at[head] for ref in cache_refs)
         first_step, end_step = _steps(end, count, cache.capacity, options, split, tiles.splits)
@@ -141,6 +143,8 @@ def attention(
             Stream(lambda step: [values.at[slots(step), pl.ds(part * width, width)]], swizzled(width, values.dtype)),
         ]
         peak, total, mixed = stream(target, streams, first_step, end_step, work, stages=tiles.stages)
+        if target.overlaps_launches:
+            plgpu.griddepcontrol_launch_dependents()
         statistics_ref[0, head, split, part] = peak
         statistics_ref[1, head, split, part] = total
 

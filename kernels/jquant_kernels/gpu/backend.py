@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jquant_kernels import reference
 from jquant_kernels.backend import Backend, Declined, Kernel, MayRound
 from jquant_kernels.gpu import attention, layout, lookup, tiles
 from jquant_kernels.gpu.matmul import matmul
@@ -69,6 +70,11 @@ class GpuBackend(Backend):
             for width in lookup.widths(table.shape[1])
         ]
 
+    def append(self, buffer: jax.Array, new: jax.Array) -> Sequence[Kernel]:
+        if new.shape[:2] != (1, 1):
+            raise Declined("XLA scatters several tokens in one launch")
+        return [Kernel("scatter-by-head", _append_by_head)]
+
     def attention(
         self, queries: jax.Array, cache: KeyValues, options: AttentionOptions, bias: jax.Array | None
     ) -> Sequence[Kernel]:
@@ -101,6 +107,13 @@ class GpuBackend(Backend):
         if not found:
             raise Declined(f"no tile of {weight.format} fits this GPU's registers and shared memory")
         return [Kernel(f"{variant}-{each}", functools.partial(run, problem, each)) for each in found]
+
+
+def _append_by_head(buffer: jax.Array, new: jax.Array, starts: jax.Array) -> jax.Array:
+    """XLA turns a scatter of one slice into two launches, one of which reads the slice in case it is out of range."""
+    _, heads, *rest = buffer.shape
+    rows = reference.append(buffer.reshape(heads, 1, *rest), new.reshape(heads, 1, 1, -1), starts.repeat(heads))
+    return rows.reshape(buffer.shape)
 
 
 def _check_16_bits(dtype: np.dtype) -> None:

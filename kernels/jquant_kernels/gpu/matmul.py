@@ -65,16 +65,10 @@ def matmul(
     }
     inputs = {name: array for name, array in inputs.items() if array is not None}
     grid = tiles.grid(problem)
-    results: dict[str, Any] = {}
-    scratch: dict[str, Any] = {}
-    shape: tuple[int, ...]
-    if tiles.splits > 1 and not tiles.clustered:
-        shape = (tiles.splits, problem.batches, outputs, grid[2] * tiles.tokens)
-        results["partial"] = jax.ShapeDtypeStruct(shape, jnp.float32)
-    else:
-        results["out"] = jax.ShapeDtypeStruct((*x.shape[:2], outputs), dtype)
-        shape = (tiles.workers * tiles.slabs, tiles.tokens, SLAB)
-        scratch["staging"] = plgpu.SMEM(shape, dtype, transforms=swizzled(SLAB, dtype))
+    stored = dtype if tiles.shares == 1 else np.dtype(np.float32)
+    results = {"out": jax.ShapeDtypeStruct((tiles.shares, *x.shape[:2], outputs), stored)}
+    shape: tuple[int, ...] = (tiles.workers * tiles.slabs, tiles.tokens, SLAB)
+    scratch: dict[str, Any] = {"staging": plgpu.SMEM(shape, stored, transforms=swizzled(SLAB, stored))}
     # One flat axis, since CUDA's other two end at 65,535 blocks.
     mesh: dict[str, Any] = {"grid": (math.prod(grid) * tiles.splits,), "grid_names": (_BLOCK,)}
     if tiles.clustered:
@@ -92,9 +86,8 @@ def matmul(
         _Block(problem, tiles, _Refs(**named, **scratch_refs)).run()
 
     launch = target.launch(body, "jquant_matmul", out_type=tuple(results.values()), scratch_types=scratch, **mesh)
-    result = launch(*inputs.values())[0]
-    if "partial" in results:
-        result = result.sum(0).mT.astype(dtype)
+    # XLA fuses sums of elements into whatever reads them, but would give a reduction its own launch.
+    result = functools.reduce(jnp.add, jnp.unstack(launch(*inputs.values())[0])).astype(dtype)
     return result[:, : problem.tokens, : weight.shape[-2]]
 
 
@@ -109,7 +102,6 @@ class _Refs:
     bias: Ref = None
     experts: Ref = None
     out: Ref = None
-    partial: Ref = None
     inbox: Ref = None
     staging: Ref = None
     cluster_barriers: Ref = None
@@ -132,8 +124,7 @@ class _Block:
         self.batch = lax.div(rest, output_blocks)
         self.first_slab = lax.rem(rest, output_blocks) * (tiles.workers * tiles.slabs)
         self.worker = lax.axis_index(WARPGROUP) if tiles.workers > 1 else 0
-        # The interpreter runs one launch at a time, and so has nothing to wait for.
-        self.overlaps = tiles.overlapped and not self.target.interpret
+        self.overlaps = tiles.overlapped and self.target.overlaps_launches
         if self.overlaps:
             plgpu.griddepcontrol_wait()
         self.expert = 0 if refs.experts is None else refs.experts[self.batch]
@@ -261,19 +252,16 @@ class _Block:
 
     def _store(self, sums: list[jax.Array]) -> None:
         refs, first = self.refs, self.worker * self.tiles.slabs
-        if refs.out is not None:
-            for index, total in enumerate(sums):
-                transposed = plgpu.layout_cast(total.astype(refs.out.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-                refs.staging.at[first + index].transpose((1, 0))[...] = transposed
-            if self.target.has_tma:
-                plgpu.commit_smem()
+        share = self.split if self.tiles.shares > 1 else 0
+        for index, total in enumerate(sums):
+            transposed = plgpu.layout_cast(total.astype(refs.out.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+            refs.staging.at[first + index].transpose((1, 0))[...] = transposed
+        if self.target.has_tma:
+            plgpu.commit_smem()
 
         def write(index: int) -> None:
             outputs = pl.ds(self._slab(first + index) * SLAB, SLAB)
-            if refs.out is None:
-                refs.partial[self.split, self.batch, outputs, self.tokens] = sums[index]
-                return
-            staged, out = refs.staging.at[first + index], refs.out.at[self.batch, self.tokens, outputs]
+            staged, out = refs.staging.at[first + index], refs.out.at[share, self.batch, self.tokens, outputs]
             if self.target.has_tma:
                 plgpu.copy_smem_to_gmem(staged, out)
             else:
@@ -281,5 +269,5 @@ class _Block:
 
         for index in range(len(sums)):
             pl.when(self.first_slab + first + index < self.problem.slabs)(functools.partial(write, index))
-        if self.target.has_tma and refs.out is not None:
+        if self.target.has_tma:
             plgpu.wait_smem_to_gmem(0)

@@ -68,6 +68,11 @@ class Target:
         return self.chip.capability[0] >= 9
 
     @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can start while the one before it ends. The interpreter runs one at a time."""
+        return self.has_tma and not self.interpret
+
+    @property
     def copies_with_tma(self) -> bool:
         """The interpreter has no `cp.async`, so bulk copies of the same windows stand in for it."""
         return self.has_tma or self.interpret

@@ -1,4 +1,4 @@
-"""The shapes in which a matmul can run, and a guess at the best ones. None of the guesses has been timed."""
+"""The shapes in which a matmul can run, and a guess at the best ones. The guesses have been timed on Hopper only."""
 
 import dataclasses
 import math
@@ -74,6 +74,11 @@ class Tiles:
         split = f"-{'cluster' if self.clustered else 'split'}{self.splits}" if self.splits > 1 else ""
         return f"{'prefill' if self.tokens >= 64 else 'decode'}-{shape}{split}{'-pdl' * self.overlapped}"
 
+    @property
+    def shares(self) -> int:
+        """How many sums of each output the kernel leaves for XLA to add up."""
+        return 1 if self.clustered else self.splits
+
     def grid(self, problem: Problem) -> tuple[int, int, int]:
         """Blocks along the batches, the outputs and the tokens."""
         return problem.batches, pl.cdiv(problem.slabs, self.workers * self.slabs), pl.cdiv(problem.tokens, self.tokens)
@@ -86,9 +91,13 @@ def candidates(problem: Problem) -> list[Tiles]:
     for shape, splits, _ in guesses[:2]:
         if shape.workers == 1:
             guesses += [(shape, 2 * splits, True), (shape, max(1, splits // 2), True), (shape, splits, False)]
+    if guesses and problem.tokens <= 16:
+        # Clusters load the cores unevenly, which costs more than leaving so few sums to XLA.
+        guesses.insert(0, (*guesses[0][:2], False))
     found = [tiles for tiles in dict.fromkeys(_fit_memory(problem, *guess) for guess in guesses) if tiles]
     if found and problem.target.has_tma and problem.tokens <= 64:
-        found.insert(1, dataclasses.replace(found[0], overlapped=True))
+        best, *others = (dataclasses.replace(tiles, overlapped=True) for tiles in found)
+        found = [best, found[0], *others]
     return found[:_MOST_CANDIDATES]
 
 
@@ -96,9 +105,7 @@ def _shapes(problem: Problem) -> Iterator[Tiles]:
     """Every block reads all of its activations, so more tokens call for more outputs to a block."""
     tokens = max(8, pl.next_power_of_2(problem.tokens))
     if tokens <= 16:
-        tall, wide = Tiles(tokens=tokens, slabs=2, step=128), Tiles(tokens=tokens, slabs=1, step=256)
-        yield from (wide, tall) if tokens == 8 else (tall, wide)
-        yield Tiles(tokens=tokens, slabs=1, step=128)
+        yield from (Tiles(tokens=tokens, slabs=slabs, step=step) for slabs, step in ((1, 256), (2, 128), (1, 128)))
         return
     if tokens <= 64:
         yield Tiles(tokens=tokens, slabs=2, step=128 if problem.target.has_wgmma else 64)
@@ -180,14 +187,17 @@ def _fit_memory(problem: Problem, tiles: Tiles, splits: int, clustered: bool) ->
     group_bytes = sum(leaf.dtype.itemsize for leaf in streamed if leaf is not None)
     slab_bytes = 4 * geometry.words(tiles.step) + problem.groups_copied(tiles.step) * SLAB * group_bytes
     stage = slabs * slab_bytes + tiles.tokens * tiles.step * problem.operand.itemsize
+    sums = slabs * SLAB * tiles.tokens
     # Each ring of buffers starts on a multiple of 1,024 bytes.
-    fixed = 2 * slabs * SLAB * tiles.tokens + 1024 * slabs * len(streamed) + RESERVED_BYTES
+    fixed = 2 * sums + 1024 * slabs * len(streamed) + RESERVED_BYTES
     blocks = math.ceil(math.prod(tiles.grid(problem)) * splits / (_USABLE_SHARE * chip.cores))
-    budget = chip.shared_bytes // min(blocks, _resident_blocks(problem, tiles)) - fixed
-    stages = min(max(2, budget // stage), 6, pl.cdiv(steps, splits))
+    room = chip.shared_bytes // min(blocks, _resident_blocks(problem, tiles))
+    clustered &= problem.target.has_tma and 1 < splits <= _LARGEST_CLUSTER and (splits - 1) * 4 * sums <= room - fixed
+    clustered &= problem.target.runs_together(splits)
+    if splits > 1 and not clustered:
+        # Shares are staged in float32.
+        fixed += 2 * sums
+    stages = min(max(2, (room - fixed) // stage), 6, pl.cdiv(steps, splits))
     if stages * stage + fixed > chip.shared_bytes:
         return None
-    inbox = (splits - 1) * 4 * slabs * SLAB * tiles.tokens
-    clustered &= problem.target.has_tma and 1 < splits <= _LARGEST_CLUSTER and inbox <= budget
-    clustered &= problem.target.runs_together(splits)
     return dataclasses.replace(tiles, stages=stages, splits=splits, clustered=clustered)

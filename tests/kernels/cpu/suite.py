@@ -17,6 +17,7 @@ from jquant_kernels import (
     reference,
     split_heads,
 )
+from jquant_kernels.cpu.codegen import amx
 from jquant_kernels.cpu.codegen.isa import Amx
 from jquant_kernels.cpu.layout import step_columns
 from jquant_kernels.cpu.matmul import Matmul
@@ -174,7 +175,8 @@ def check_fused_matmul(backend, rows):
     run = jax.jit(backend.fused_matmul(x, weight, gated, True).run)
     actual = run(x, residual, None, weight, bias)
     np.testing.assert_allclose(actual, residual + product, atol=1e-6 * np.abs(product).max())
-    if rows > backend.isa.tile[0]:
+    # A single band has nothing to skip.
+    if rows > (amx.SIDE if backend.rounds_to_bfloat16(weight, rows, 1) else backend.isa.tile[0]):
         check_skipped_rows(lambda x, needed: run(x, residual, needed, weight, bias), x, actual)
 
 

@@ -61,7 +61,7 @@ def instructions_per_weight(name, code):
 
 @pytest.mark.parametrize("rows", [1, 16])
 @pytest.mark.parametrize(("format", "limits"), [(INT4, [4]), (TABLE, [4, 4.5])], ids=["int4", "table"])
-def test_decode_loop_is_short_and_the_only_launch(build, format, limits, rows):
+def test_decode_loop_is_short_and_only_its_shares_are_left_to_xla(build, format, limits, rows):
     """A table has one loop for whole numbers and one for any other entries. Run with `-s` to see the counts."""
     [(name, code, temporary_bytes, fusions)] = build("sm_90", operations.matmul, rows, LLAMA[3], format)
     counts = instructions_per_weight(name, code)
@@ -69,7 +69,7 @@ def test_decode_loop_is_short_and_the_only_launch(build, format, limits, rows):
         f"\n{format} {name}: {[round(count, 2) for count in counts]} instructions a weight, {code.registers} registers"
     )
     assert all(1 < count <= limit for count, limit in zip(counts, limits, strict=True))
-    assert (temporary_bytes, fusions) == (0, 0)
+    assert (temporary_bytes, fusions) == (4 * rows * LLAMA[3][0] * 4, 1)
 
 
 @pytest.mark.parametrize(

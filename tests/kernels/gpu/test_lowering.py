@@ -1,8 +1,10 @@
 """What every supported version of JAX can check: the choice of kernels, and their lowering for Hopper."""
 
 import itertools
+import json
 import re
 import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,10 @@ import numpy as np
 import pytest
 
 import jquant_kernels
+from benchmarks.accelerator import jobs, plan
+from jquant_kernels import reference
 from jquant_kernels.backend import Declined
+from jquant_kernels.dispatch import table
 from jquant_kernels.gpu import CHIPS, Chip, GpuBackend
 from jquant_kernels.gpu.target import chip_of
 from jquant_kernels.samples import abstract_weight
@@ -81,11 +86,32 @@ def test_the_public_matmul_reaches_the_kernel_under_vmap_and_grad():
 
 @pytest.mark.parametrize("shape", LLAMA, ids=str)
 @pytest.mark.parametrize("rows", [1, 16])
-def test_decode_splits_a_llama_matrix_within_one_launch(rows, shape):
-    [best, *_], _ = operations.matmul(BACKEND, rows, shape, TABLE)
-    assert "decode" in best.name
-    assert "split" not in best.name
-    assert "cluster" in best.name or shape[0] // 128 > CHIPS["sm_90"].cores
+def test_decode_fills_the_cores_without_clusters(rows, shape):
+    [best, *others], _ = operations.matmul(BACKEND, rows, shape, TABLE)
+    assert re.fullmatch(r"wgmma-decode-m\d+n64k256-stages\d(-split4)?-pdl", best.name)
+    assert ("split" in best.name) == (shape[0] // 64 < CHIPS["sm_90"].cores)
+    assert any("cluster" in kernel.name for kernel in others)
+
+
+def test_the_shipped_table_names_kernels_that_are_on_offer():
+    """An entry that a change to the tiles has outdated would be passed over in silence."""
+    offered = {}
+    for job in plan.tunings(plan.LLAMA_3_8B):
+        with (
+            mock.patch.object(jobs, "_own", return_value="gpu"),
+            mock.patch.object(jquant_kernels, "pack", BACKEND.pack),
+        ):
+            call = job.run.args[0]()
+        offered[call.key.replace("cpu ", "gpu ")] = [kernel.name for kernel in call.candidates(BACKEND)]
+    entries = json.loads(table.SHIPPED_PATH.read_text())["NVIDIA H100 80GB HBM3"]
+    assert entries and not {key: name for key, name in entries.items() if name not in offered[key]}
+
+
+@pytest.mark.parametrize("start", [-1, 0, 7, 8])
+def test_one_token_is_appended_head_by_head(start):
+    buffer, new = checks.normal((1, 3, 8, 16), jnp.float16), 1e5 * checks.normal((1, 1, 3, 16), seed=2)
+    [kernel], starts = BACKEND.append(buffer, new), jnp.int32([start])
+    np.testing.assert_array_equal(kernel.run(buffer, new, starts), reference.append(buffer, new, starts), strict=True)
 
 
 @pytest.mark.parametrize(
