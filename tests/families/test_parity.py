@@ -30,7 +30,9 @@ def test_matches_transformers(case):
         output, own_scores = routing.run(jquant.load(folder, quantize=scheme), inputs, led_by=scores)
         assert 1e-4 < harness.relative_error(harness.real(output), expected) < limit
         for own, exact in zip(own_scores, scores, strict=True):
-            assert harness.relative_error(own[harness.MASK == 1], exact[harness.MASK == 1]) < limit
+            # Inside a model, padding comes last.
+            is_real = np.sort(harness.MASK)[:, ::-1] == 1
+            assert harness.relative_error(own[is_real], exact[is_real]) < limit
 
 
 def assert_matters(setting, case, reference, inputs, expected):

@@ -30,7 +30,7 @@ def results(folder, mesh, inputs, generation=None, **options):
         is_pooled = output.logits.ndim == 2
         found["logits"] = output.logits if is_pooled else output.logits[output.attention_mask]
     if output.cross_attentions is not None:
-        found["cross_attentions"] = np.stack(output.cross_attentions)
+        found["cross_attentions"] = np.stack(output.cross_attentions, -1).swapaxes(1, 2)[output.attention_mask]
     if generation is not None:
         source = {name: value for name, value in inputs.items() if not name.startswith(("decoder", "output"))}
         found["tokens"] = np.asarray(jquant.generate(model, **source, **generation).sequences)
