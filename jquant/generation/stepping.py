@@ -15,8 +15,8 @@ from jquant.generation import buckets
 from jquant.generation.history import namespace
 from jquant.models import Transformer
 from jquant.models.io import StackInputs
-from jquant.models.padding import length_mask, reorder, tokens_first
 from jquant.models.validation import ArrayLike, is_traced, text_inputs
+from jquant.nn.padding import length_mask, reorder, tokens_first
 
 
 def prefill(

@@ -8,13 +8,13 @@ from flax import nnx
 
 from jquant import specs
 from jquant.models.block import Block
-from jquant.models.padding import zero_padding
 from jquant.nn.attention import SelfAttention
 from jquant.nn.context import Context
 from jquant.nn.convolution import Conv
 from jquant.nn.dense import Dense
 from jquant.nn.feed_forward import FeedForward
 from jquant.nn.norm import Norm, normalize
+from jquant.nn.padding import zero_padding
 
 
 class DownsamplingBlock(nnx.Module):

@@ -9,11 +9,11 @@ from flax import nnx
 
 from jquant import specs
 from jquant.models.io import StackInputs
-from jquant.models.padding import length_mask, reorder, tokens_first, zero_padding
 from jquant.nn.convolution import Conv, GroupedConv
 from jquant.nn.dense import Dense, Embed
 from jquant.nn.feed_forward import activate
 from jquant.nn.norm import Norm, normalize, optional_norm
+from jquant.nn.padding import length_mask, reorder, tokens_first, zero_padding
 from jquant.nn.positions import input_position
 
 

@@ -14,11 +14,11 @@ from jquant.models.block import Block
 from jquant.models.downsampler import Downsampler
 from jquant.models.frontends import build_frontend, embed
 from jquant.models.io import HeadChoice, Output, StackInputs
-from jquant.models.padding import length_mask, reorder, tokens_first
 from jquant.nn.attention import SelfAttention
 from jquant.nn.context import Context
 from jquant.nn.dense import Dense, Embed
 from jquant.nn.norm import normalize, optional_norm
+from jquant.nn.padding import length_mask, reorder, tokens_first
 from jquant.nn.placement import on_mesh
 from jquant.nn.positions import RelativeBuckets, slot_distances
 from jquant_kernels import BackendName

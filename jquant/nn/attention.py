@@ -12,6 +12,7 @@ from jquant import specs
 from jquant.nn.context import Context
 from jquant.nn.dense import Dense, apply_to_needed
 from jquant.nn.norm import optional_norm
+from jquant.nn.padding import length_mask
 from jquant.nn.positions import attention_position, slot_distances
 from jquant_kernels import AttentionOptions, KeyValues
 
@@ -74,7 +75,7 @@ class CrossAttention(nnx.Module):
 
     def project(self, memory: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Keys and values `[B, S, H, head_dim]`."""
-        projected = apply_to_needed(self.key_value, memory, jnp.arange(memory.shape[1]) < lengths[:, None])
+        projected = apply_to_needed(self.key_value, memory, length_mask(lengths, memory.shape[1]))
         keys, values = jnp.split(projected.reshape(*memory.shape[:2], -1, self.spec.head_dim), 2, axis=2)
         return keys, values
 

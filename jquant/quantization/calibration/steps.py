@@ -15,10 +15,10 @@ from jquant.errors import InputError, SchemeError
 from jquant.models import Transformer
 from jquant.models.block import Block
 from jquant.models.io import Output
-from jquant.models.padding import length_mask
 from jquant.nn.context import Context
 from jquant.nn.dense import Matrix
 from jquant.nn.layer import Layer, layers
+from jquant.nn.padding import length_mask
 
 
 @jax.tree_util.register_dataclass
