@@ -34,6 +34,7 @@ class Batch:
         caches: the model's, and then any assistant's.
         rows: how many rows the cache's capacity is chosen for.
         passes: those of the model in the next call.
+        may_run_ahead: whether the next call may be launched early, so nothing changes the batch short of step `last`.
     """
 
     decoder: Decoder
@@ -43,7 +44,9 @@ class Batch:
     drafter: Drafter | None
     rows: int
     is_streamed: bool = False
+    may_run_ahead: bool = False
     passes: int = 1
+    _is_ahead: bool = False
 
     def advance(self, step: Any, last: Any, longest: Any) -> Progress:
         """Makes one short call from `step` towards step `last`, and returns the progress as NumPy arrays.
@@ -54,13 +57,24 @@ class Batch:
         # Each process has a clock of its own.
         passes = _FIXED_PASSES if turns or self.decoder.spans_processes else self.passes
         guesses = 0 if self.drafter is None else self.drafter.count
-        self.reserve(int(np.max(longest + np.minimum(step + passes + guesses, last))))
-        stop = np.minimum(np.minimum(step + passes * (1 + guesses), last), self.caches[0].capacity - longest)
+        span = passes * (1 + guesses)
+
+        def launch(step: Any) -> None:
+            self.reserve(int(np.max(longest + np.minimum(step + passes + guesses, last))))
+            stop = np.int32(np.minimum(np.minimum(step + span, last), self.caches[0].capacity - longest))
+            self.caches, self.progress = _decode(
+                self.decoder.weights, self.caches, self.progress, self.search, stop, self.drafter, passes, turns
+            )
+
         began = time.perf_counter()
-        self.caches, self.progress = _decode(
-            self.decoder.weights, self.caches, self.progress, self.search, np.int32(stop), self.drafter, passes, turns
-        )
-        seen = jax.device_get(self.progress)
+        if not self._is_ahead:
+            launch(step)
+        reached = self.progress
+        # An accelerator would idle while the host reads one call's progress and launches the next.
+        self._is_ahead = self.may_run_ahead and step + span < last
+        if self._is_ahead:
+            launch(step + span)
+        seen = jax.device_get(reached)
         pace = min(passes, np.max(seen.history.step - step)) / (time.perf_counter() - began)
         seconds = _SECONDS_PER_STREAMED_CALL if self.is_streamed else _SECONDS_PER_CALL
         self.passes = max(1, min(int(pace * seconds), _MOST_STREAMED_PASSES if self.is_streamed else _MOST_PASSES))
@@ -90,6 +104,7 @@ def run_on_host(request: Request, *, is_streamed: bool = False) -> Iterator[Prog
         drafter=drafter,
         rows=rows,
         is_streamed=is_streamed,
+        may_run_ahead=buckets.is_accelerator(decoder.backend),
     )
     # The first buffers would otherwise outlive their growth.
     del caches

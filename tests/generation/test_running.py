@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jquant
-from jquant.generation import drivers, steps
+from jquant.generation import PromptCache, drivers, steps
 from tests import tiny
 from tests.generation import models
 from tests.generation.models import PROMPTS, ROWS, assert_matches, model, plain, slow, twin
@@ -127,3 +127,24 @@ def test_calls_are_short_enough_to_interrupt(seconds_per_step, monkeypatch):
             signal.signal(signal.SIGINT, previous)
     assert 0.1 < max(durations) < 1
     assert jquant.generate(model("rotary"), **PROMPTS, max_new_tokens=12).sequences[:, 13:].tolist() == plain("rotary")
+
+
+def test_an_accelerator_gets_its_next_call_before_the_last_is_read(monkeypatch):
+    ours, calls = model("rotary", backend="tpu", dtype="float32"), models.watch(monkeypatch, "decode")
+    chunks = jquant.stream(ours, **PROMPTS, max_new_tokens=20, eos_token_id=[])
+    seen = [(chunk.shape[1], len(calls)) for chunk in chunks]
+    assert seen == [(8, 2), (8, 3), (4, 3)]
+
+
+@pytest.mark.slow
+def test_a_call_that_runs_ahead_grows_the_cache_and_leaves_it_fit_for_reuse():
+    ours, kept = model("rotary", backend="tpu", dtype="float32"), PromptCache()
+    options = {"eos_token_id": [], "output_logprobs": True}
+    assert_matches(ours, twin("rotary"), **PROMPTS, max_new_tokens=70, min_new_tokens=70, num_beams=3)
+    chunks = jquant.stream(ours, ROWS[1][None], max_new_tokens=40, eos_token_id=[], prompt_cache=kept)
+    prompt = [[*ROWS[1], *next(chunks)[0], 5, 6]]
+    chunks.close()
+    result, expected = (jquant.generate(ours, prompt, prompt_cache=each, **options) for each in (kept, None))
+    assert kept.reused == len(ROWS[1]) + 7
+    np.testing.assert_array_equal(result.sequences, expected.sequences)
+    np.testing.assert_allclose(result.logprobs, expected.logprobs, atol=1e-4)
