@@ -48,9 +48,16 @@ OPTIONS = [
 ]
 
 
-@pytest.mark.parametrize("name", OPTIONS)
 @pytest.mark.filterwarnings("ignore:Using the model-agnostic default", "ignore:Unfeasible length")
-@pytest.mark.parametrize("kind", ["learned", *map(slow, ("bart", "rotary", "alibi", "windowed"))])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        *(("learned", name) for name in OPTIONS),
+        *(slow("bart", name) for name in OPTIONS),
+        # No option sees the positions, so these kinds get a long run and beams here, and the rest combined below.
+        *(slow(kind, name) for kind in ("rotary", "alibi", "windowed") for name in ("repetition_penalty", "num_beams")),
+    ],
+)
 def test_option_alone(kind, name):
     base, value = alone(kind)[name]
     changed = check(kind, **base, **{name: value})
