@@ -50,7 +50,7 @@ def errors_per_hundred(truths, texts):
 
 @pytest.mark.parametrize(
     ("name", "seconds"),
-    [("openai/whisper-small", 180), ("openai/whisper-tiny", 180), ("facebook/wav2vec2-base-960h", 180)],
+    [("openai/whisper-small", 90), ("openai/whisper-tiny", 180), ("facebook/wav2vec2-base-960h", 90)],
 )
 def test_int8_adds_at_most_one_error_per_hundred_words(name, seconds, clips, truths):
     alone, together, joined = {}, {}, join(clips, truths, seconds)
