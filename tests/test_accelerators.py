@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import re
 
@@ -135,6 +136,32 @@ def test_a_long_prefill_uses_tensor_cores_without_spills():
     found = compiler.compile_for("sm_90", step, model, cache, ids(CAPACITY)).kernels
     assert sum(code.uses_tensor_cores for code in found) == sum("matmul" in code.name for code in found) >= 4
     assert not any(code.spilled_bytes for code in found)
+
+
+def chained_operands():
+    size = Llama(width=1024, hidden=1536, num_heads=8, num_kv_heads=2, num_layers=2, vocabulary=512)
+    model = jax.eval_shape(lambda: random_model(size.spec, resolve_scheme("int8"), "gpu"))
+    return model, jax.eval_shape(lambda model: model.init_cache(1, CAPACITY), model), ids(1)
+
+
+def test_only_a_chained_program_lets_kernels_start_early():
+    plain, chained = (str(jit(step).trace(*chained_operands()).jaxpr) for jit in (jax.jit, kernels.chained_jit))
+    assert "launch_dependents" in chained and "launch_dependents" not in plain
+    with pytest.raises(ValueError, match="top-level"):
+        jax.jit(kernels.chained_jit(jnp.negative))(1.0)
+
+
+@pytest.mark.gpu_compiler
+def test_a_chain_runs_through_the_blocks_and_each_kernel_waits_for_its_inputs():
+    jit = functools.partial(kernels.chained_jit, donate_argnums=1)
+    program = compiler.compile_for("sm_90", step, *chained_operands(), jit=jit)
+    launches = re.findall(r" (fusion|copy|custom-call)\(", program.executable.as_text().partition("\nENTRY")[2])
+    runs = [len(list(run)) for is_ours, run in itertools.groupby(launches, "custom-call".__eq__) if is_ours]
+    # XLA may put the cosines off until the first block needs them.
+    assert max(runs) >= 20, launches
+    for code in program.kernels:
+        assert code.releases_next == code.waits_before_touching_memory == ("lookup" not in code.name), code.name
+        assert not code.spilled_bytes, code.name
 
 
 @pytest.mark.gpu_compiler

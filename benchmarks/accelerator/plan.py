@@ -15,6 +15,7 @@ from jquant_kernels import QFormat
 from jquant_kernels.samples import FORMATS
 
 BF16, TORCH, UNIFORM, IN_XLA = "bf16", "torch int4", "int4-g128", " in XLA"
+CHAINED, LOOP = " chained", " loop"
 _UNIFORM = Recipe(format=QFormat(bits=4, group_size=128))
 _INT8, _FP8 = QFormat(bits=8), QFormat(bits=8, kind="float8_e4m3fn")
 SCHEMES = {
@@ -86,9 +87,14 @@ def checks(size: Size) -> list[Job]:
         for format in shipped[:2]:
             calls[f"{format} float16 {rows} rows"] = partial(jobs.matmul_call, shape, format, rows, jnp.float16)
             calls[f"{format} experts {rows} rows"] = partial(jobs.matmul_call, (16, *shape), format, rows)
+    decoding = {name: call for name, call in calls.items() if name.endswith((" 1 rows", "cache", "cap"))}
     for format in FORMATS:
         add(format)
-    return _thinned([Job({"check": name}, partial(jobs.check, call)) for name, call in calls.items()], size)
+    found = [Job({"check": name}, partial(jobs.check, call)) for name, call in calls.items()]
+    found += [
+        Job({"check": name + CHAINED}, partial(jobs.check, call, is_chained=True)) for name, call in decoding.items()
+    ]
+    return _thinned(found, size)
 
 
 def tunings(size: Size) -> list[Job]:
@@ -114,18 +120,27 @@ def layers(size: Size) -> list[Job]:
         contenders[name] = partial(jobs.time_block, size.model, recipe, "auto")
         contenders.setdefault(TORCH, partial(time_torch_block, size.model))
     for name, recipe in _RECIPES.items():
+        contenders[name + CHAINED] = partial(jobs.time_block, size.model, recipe, "auto", is_chained=True)
+    for name, recipe in _RECIPES.items():
         contenders[name + IN_XLA] = partial(jobs.time_block, size.model, recipe, "reference")
-    # PyTorch's kernel is for decoding, and would hold the device for long with a prefill.
-    cases = [(name, rows) for name in contenders for rows in size.rows if name != TORCH or rows <= 64]
+    # Chains and PyTorch's kernel are for decoding. The latter would hold the device for long with a prefill.
+    cases = [
+        (name, rows) for name in contenders for rows in size.rows if rows <= 64 or not name.endswith((TORCH, CHAINED))
+    ]
     return [Job({"name": name, "rows": rows}, partial(contenders[name], rows)) for name, rows in cases]
 
 
 def models(size: Size) -> list[Job]:
     backends = {"int4": "auto", UNIFORM: "auto", BF16: "reference", "int4" + IN_XLA: "reference"}
-    return [
-        Job({"name": name}, partial(jobs.time_model, size.model, SCHEMES[name.removesuffix(IN_XLA)], on, size.tokens))
+    runs = {
+        name: partial(jobs.time_model, size.model, SCHEMES[name.removesuffix(IN_XLA)], on, size.tokens)
         for name, on in backends.items()
-    ]
+    }
+    for label in (LOOP + CHAINED, LOOP):
+        runs["int4" + label] = partial(
+            jobs.time_loop, size.model, SCHEMES["int4"], size.tokens, is_chained=label != LOOP
+        )
+    return [Job({"name": name}, run) for name, run in runs.items()]
 
 
 def _thinned(found: list[Job], size: Size) -> list[Job]:

@@ -91,7 +91,8 @@ def plot(results: dict[str, list[Result]], path: Path) -> None:
     layers.set(xlabel="Rows", ylabel="Speed over bf16 in XLA", title="The four matmuls of a block", ylim=0)
     figure.legend(loc="outside left center", frameon=False)
     speeds = {job["name"]: job["tokens_per_second"] for job in results["models"] if "tokens_per_second" in job}
-    models.bar_label(models.bar(list(speeds), list(speeds.values())), fmt="%.0f")
+    labels = [name.replace(" ", "\n", 1) for name in speeds]
+    models.bar_label(models.bar(labels, list(speeds.values())), fmt="%.0f")
     models.set(ylabel="Tokens/s", title="Whole model, one sequence")
     figure.suptitle(results["device"][0]["kind"])
     figure.savefig(path, dpi=130)

@@ -6,7 +6,7 @@ from jquant.nn.attention import CrossAttention, SelfAttention
 from jquant.nn.context import Context
 from jquant.nn.convolution import GatedConvolution
 from jquant.nn.feed_forward import Experts, FeedForward
-from jquant.nn.norm import Norm, normalize
+from jquant.nn.norm import Norm, normalize, normalize_into
 
 
 class Block(nnx.Module):
@@ -33,10 +33,11 @@ class Block(nnx.Module):
         """`x` is float32 in every model: the residual stream needs the range and the precision."""
         for stage in self.spec.stages:
             first = stage.branches[0].name
-            shared = x if stage.norm is None else self._normalize(f"{first}_norm", x)
+            dtype = context.dtype if all(branch.norm is None for branch in stage.branches) else x.dtype
+            shared = x if stage.norm is None else normalize_into(dtype, getattr(self, f"{first}_norm"), x)
             for branch in stage.branches:
-                y = shared if branch.norm is None else self._normalize(f"{branch.name}_norm", shared)
-                body, y = getattr(self, branch.name), y.astype(context.dtype)
+                norm = None if branch.norm is None else getattr(self, f"{branch.name}_norm")
+                body, y = getattr(self, branch.name), normalize_into(context.dtype, norm, shared)
                 if branch.output_norm is None and branch.scale == 1:
                     x = body(y, context, residual=x)
                 else:

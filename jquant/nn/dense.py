@@ -1,6 +1,5 @@
 """The layers that hold matrices, float or quantized."""
 
-import functools
 import itertools
 from collections.abc import Callable
 
@@ -13,7 +12,7 @@ import jquant_kernels
 from jquant.nn.layer import Layer, Role
 from jquant.nn.rounding import kernel_activations, rounded, row_scale
 from jquant.nn.weights import Composite, Part, Weight, parts_of
-from jquant_kernels import Activations, Nonlinearity, QArray
+from jquant_kernels import Activations, Nonlinearity, QArray, reference
 
 
 class Matrix(Layer):
@@ -118,7 +117,7 @@ class Dense(Matrix):
             options = {"nonlinearity": nonlinearity, "residual": residual, "activations": self.activations}
             return jquant_kernels.fused_matmul(x, weight, self.stored_bias(), needed=needed, **options)
         if nonlinearity is not None:
-            x = jquant_kernels.activate(x, nonlinearity, backend=self.backend).astype(x.dtype)
+            x = jquant_kernels.activate(x, nonlinearity, dtype=x.dtype, backend=self.backend)
         return add_to(residual, self(x))
 
 
@@ -195,4 +194,4 @@ class ExpertDense(Matrix):
         if not shares:
             return y
         # XLA's CPU reduction along an inner axis takes as long as the products.
-        return functools.reduce(jnp.add, jnp.unstack(y * shares[0][..., None], axis=-2))
+        return reference.add_slices(y * shares[0][..., None], axis=-2)

@@ -1,5 +1,6 @@
 """Quantized arrays and the operations on them, for CPU, GPU and TPU. Imports neither Flax nor jquant."""
 
+from jquant_kernels.chaining import chained_jit
 from jquant_kernels.dispatch.attention import append, attention
 from jquant_kernels.dispatch.backends import dequantize, interpreted, pack, place, resolve_backend, unpack
 from jquant_kernels.dispatch.dense import float_matmul, lookup, matmul
@@ -30,6 +31,7 @@ __all__ = [
     "activate",
     "append",
     "attention",
+    "chained_jit",
     "dequantize",
     "expert_matmul",
     "explain",

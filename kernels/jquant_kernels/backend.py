@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 from jquant_kernels.qarray import QArray
@@ -45,11 +46,13 @@ class Backend(abc.ABC):
     Attributes:
         platform: JAX's name for the platform that the kernels lower to.
         sorts_experts: whether `tiled_matmul` finds the tiles that share an expert, so that each row can be a tile.
+        adds_residuals: whether a `matmul` kernel takes a fifth operand `[M, N]`, adds it, and gives its dtype.
         interpret: whether kernels run in Pallas' interpreter, with race detection.
     """
 
     platform: str
     sorts_experts = False
+    adds_residuals = False
 
     def __init__(self, *, interpret: bool = False) -> None:
         self.interpret = interpret
@@ -106,12 +109,12 @@ class Backend(abc.ABC):
 
     # The fusions below stand for several operations, which run one by one if a backend declines.
 
-    def normalize(self, x: jax.Array, norm: Normalization) -> Kernel:
-        """`run(x, norm)` for float32 `x` `[M, K]`."""
+    def normalize(self, x: jax.Array, norm: Normalization, dtype: DTypeLike = np.float32) -> Kernel:
+        """`run(x, norm)` for `x` `[M, K]` computes in float32 and gives `dtype`."""
         raise Declined(_XLA_FUSES)
 
-    def activate(self, x: jax.Array, nonlinearity: Nonlinearity) -> Kernel:
-        """`run(x)` for float32 `x` `[M, K]`."""
+    def activate(self, x: jax.Array, nonlinearity: Nonlinearity, dtype: DTypeLike = np.float32) -> Kernel:
+        """`run(x)`, likewise."""
         raise Declined(_XLA_FUSES)
 
     def fused_matmul(

@@ -102,23 +102,38 @@ def matmul(
 
 def normalize(x: jax.Array, norm: Normalization, axis: int = -1, where: jax.Array | None = None) -> jax.Array:
     """Statistics run along `axis`, over the elements that `where` selects."""
-    x = x.astype(jnp.float32)
+    return normalize_by(functools.partial(jnp.mean, axis=axis, keepdims=True, where=where), x.astype(jnp.float32), norm)
+
+
+def normalize_by(mean: Callable[[jax.Array], jax.Array], x: jax.Array, norm: Normalization) -> jax.Array:
     if norm.centered:
-        x -= x.mean(axis, keepdims=True, where=where)
-    x = x * lax.rsqrt(jnp.square(x).mean(axis, keepdims=True, where=where) + norm.epsilon) * norm.scale
+        x -= mean(x)
+    x = x * lax.rsqrt(mean(jnp.square(x)) + norm.epsilon) * norm.scale
     return x if norm.bias is None else x + norm.bias
 
 
 def activate(x: jax.Array, nonlinearity: Nonlinearity) -> jax.Array:
-    first, *linear = jnp.split(x.astype(jnp.float32), nonlinearity.parts, axis=-1)
-    return math.prod(linear, start=_FUNCTIONS[nonlinearity.function](first))
+    return activate_parts(jnp.split(x.astype(jnp.float32), nonlinearity.parts, axis=-1), nonlinearity)
+
+
+def activate_parts(parts: list[jax.Array], nonlinearity: Nonlinearity) -> jax.Array:
+    return math.prod(parts[1:], start=_FUNCTIONS[nonlinearity.function](parts[0]))
 
 
 def rotate(heads: jax.Array, rotation: Rotation) -> jax.Array:
     """`heads` is `[B, T, H, head_dim]`."""
     cos, sin, pairs = rotation.cos[:, :, None], rotation.sin[:, :, None], rotation.cos.shape[2]
     first, second, rest = jnp.split(heads, (pairs, 2 * pairs), axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1, heads.dtype)
+    return jnp.concatenate([*turn(first, second, cos, sin), rest], -1, heads.dtype)
+
+
+def turn(first: jax.Array, second: jax.Array, cos: jax.Array, sin: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return first * cos - second * sin, second * cos + first * sin
+
+
+def add_slices(terms: jax.Array, axis: int = 0) -> jax.Array:
+    """The sum along a short axis. XLA fuses additions with their neighbours, but gives a reduction its own launch."""
+    return functools.reduce(jnp.add, jnp.unstack(terms, axis=axis))
 
 
 def round_rows(x: jax.Array, dtype: DTypeLike, scale: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jquant_kernels.backend import Backend, Declined, Kernel, MayRound
 from jquant_kernels.cpu import layout
@@ -26,7 +27,7 @@ from jquant_kernels.cpu.codegen.pool import thread_count
 from jquant_kernels.cpu.codegen.vectors import FLOAT_DTYPES
 from jquant_kernels.cpu.float_matmul import StreamedMatmul, TiledMatmul
 from jquant_kernels.cpu.lookup import Lookup, Take
-from jquant_kernels.cpu.matmul import BULK_BANDS, Inputs, Matmul
+from jquant_kernels.cpu.matmul import BULK_BANDS, SHORT_RUN, Inputs, Matmul, coding_of
 from jquant_kernels.cpu.memory import Allocator
 from jquant_kernels.cpu.rowwise import Activate, Normalize
 from jquant_kernels.cpu.weights import Encoding
@@ -123,33 +124,34 @@ class CpuBackend(Backend):
         handler = self._attention(queries, cache, options, has_bias=bias is not None)
         return [Kernel(handler.name, functools.partial(handler, options=options))]
 
-    def normalize(self, x: jax.Array, norm: Normalization) -> Kernel:
-        _require_float32(x, norm)
+    def normalize(self, x: jax.Array, norm: Normalization, dtype: DTypeLike = np.float32) -> Kernel:
+        _require_float32(norm)
         handler = Normalize(isa=self.isa, centered=norm.centered, has_bias=norm.bias is not None)
-        return Kernel(handler.name, handler)
+        return Kernel(handler.name, lambda x, norm: handler(x.astype(jnp.float32), norm).astype(dtype))
 
-    def activate(self, x: jax.Array, nonlinearity: Nonlinearity) -> Kernel:
-        _require_float32(x)
+    def activate(self, x: jax.Array, nonlinearity: Nonlinearity, dtype: DTypeLike = np.float32) -> Kernel:
         handler = Activate(isa=self.isa, nonlinearity=nonlinearity)
-        return Kernel(handler.name, handler)
+        return Kernel(handler.name, lambda x: handler(x.astype(jnp.float32)).astype(dtype))
 
     def fused_matmul(
         self, x: jax.Array, weight: QArray, nonlinearity: Nonlinearity | None, may_round: MayRound
     ) -> Kernel:
         _require_float32(x)
         plain = self._matmul(x, weight, may_round, has_bias=False)
-        if nonlinearity is not None and (plain.inputs != "rounded" or weight.shape[-1] % layout.BLOCK):
-            raise Declined("an activation is fused with the rounding of whole blocks")
+        # An activation is fused with the rounding of whole blocks.
+        inner = nonlinearity if plain.inputs == "rounded" and weight.shape[-1] % layout.BLOCK == 0 else None
 
         def run(
             x: jax.Array, residual: jax.Array | None, needed: jax.Array | None, weight: QArray, bias: jax.Array | None
         ) -> jax.Array:
+            if nonlinearity is not None and inner is None:
+                x = self.activate(x, nonlinearity).run(x)
             # Under `vmap` there are more rows than `plain` was picked for.
             product = self._matmul(x, weight, may_round, has_bias=bias is not None)
             # One band costs the same with fewer rows in it.
             needed = needed if len(x) > product.height else None
             handler = dataclasses.replace(
-                product, nonlinearity=nonlinearity, has_residual=residual is not None, skips_rows=needed is not None
+                product, nonlinearity=inner, has_residual=residual is not None, skips_rows=needed is not None
             )
             return handler(x, weight, bias=bias, residual=residual, needed=needed)
 
@@ -231,7 +233,7 @@ class CpuBackend(Backend):
         elif may_round and weight.format.kind in ("int", "table"):
             inputs = "rounded"
         most_rows, width = self.isa.tile
-        if inputs in ("float", "precise") or (self.isa.wants_runs and weight.format.bits == 8 and inputs == "rounded"):
+        if inputs in ("float", "precise") or coding_of(self.isa, weight.format, inputs).run == SHORT_RUN:
             # These gain little from sharing a weight among more rows than the registers hold.
             most_rows = min(most_rows, math.prod(self.isa.float_tile))
         rows = _rows_per_matrix(weight, math.prod(x.shape[:-1]))

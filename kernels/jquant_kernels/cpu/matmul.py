@@ -11,7 +11,7 @@ from jquant_kernels.bits import pad_to_multiple
 from jquant_kernels.cpu.bands import Bands, ExpertBands, NeededRows
 from jquant_kernels.cpu.codegen.ffi import Frame, Handler
 from jquant_kernels.cpu.codegen.flow import finish, loop, when
-from jquant_kernels.cpu.codegen.isa import LANES
+from jquant_kernels.cpu.codegen.isa import LANES, InstructionSet
 from jquant_kernels.cpu.codegen.pointers import CACHE_LINE, Pointer
 from jquant_kernels.cpu.codegen.tiles import StoredSums, Sums
 from jquant_kernels.cpu.codegen.values import Operand, Value, ceil_div, constant, maximum, minimum, multiply_add
@@ -20,7 +20,7 @@ from jquant_kernels.cpu.layout import BLOCK, blocks_per_group
 from jquant_kernels.cpu.products import Accumulate, FloatProducts, IntegerProducts
 from jquant_kernels.cpu.rows import Coding, Rows
 from jquant_kernels.cpu.weights import Encoding, Weights, leaves
-from jquant_kernels.qarray import QArray
+from jquant_kernels.qarray import QArray, QFormat
 from jquant_kernels.rowwise import Nonlinearity
 
 # The activations that one task goes through again for each strip of panels stay in the second-level cache.
@@ -30,8 +30,19 @@ _BLOCKS_PER_TASK = 128
 _PREFETCH_BYTES = 8192
 # With this many bands to a strip, each need fetch only one word of each block of the next.
 BULK_BANDS = 8
+# A longer run is faster but coarser, which is lost in the error of a table's 4 bits.
+SHORT_RUN, _LONG_RUN = 2, 4
 
 type Inputs = Literal["float", "rounded", "precise", "int8"]
+
+
+def coding_of(isa: InstructionSet, format: QFormat, inputs: Inputs) -> Coding:
+    if inputs == "precise":
+        return Coding(np.dtype(np.int16))
+    run = None
+    if inputs == "rounded" and isa.wants_runs and (format.kind == "table" or format.bits == 8):
+        run = _LONG_RUN if format.kind == "table" else SHORT_RUN
+    return Coding(np.dtype(np.int8), run)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,13 +102,7 @@ class Matmul(Handler):
 
     @property
     def coding(self) -> Coding:
-        if self.inputs == "precise":
-            return Coding(np.dtype(np.int16))
-        format, run = self.encoding.format, None
-        if self.inputs == "rounded" and self.isa.wants_runs and (format.kind == "table" or format.bits == 8):
-            # A longer run is faster but coarser, which is lost in the error of a table's 4 bits.
-            run = 4 if format.kind == "table" else 2
-        return Coding(np.dtype(np.int8), run)
+        return coding_of(self.isa, self.encoding.format, self.inputs)
 
     @property
     def bytes_per_block(self) -> int:

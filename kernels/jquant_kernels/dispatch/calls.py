@@ -3,7 +3,8 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -69,7 +70,7 @@ class Call(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Matmul(Call):
-    """Operands: `x`, `weight`, `x_scale`, `bias`."""
+    """Operands: `x`, `weight`, `x_scale`, `bias`, and for a backend that `adds_residuals` perhaps one."""
 
     dtype: np.dtype
 
@@ -81,16 +82,17 @@ class Matmul(Call):
         return backend.matmul(self.operands[0], self.operands[1], self.dtype, self.may_round)
 
     def fallback(self, *operands: Any) -> jax.Array:
-        x, weight, x_scale, bias = operands
-        return reference.matmul(x, unpack(weight), x_scale, bias, self.dtype)
+        x, weight, x_scale, bias, *residual = operands
+        return sum(residual, reference.matmul(x, unpack(weight), x_scale, bias, self.dtype))
 
     def samples(self) -> list[tuple[Any, ...]]:
-        x, weight, x_scale, bias = self.operands
-        rows = _values(x, _ROW_PERIOD), _scales(x_scale, _ROW_PERIOD)
-        return [(rows[0], block, rows[1], _values(bias, OUTPUT_PERIOD, seed=1)) for block in _blocks(weight)]
+        x, weight, x_scale, bias, *residual = self.operands
+        x, x_scale, bias = _values(x, _ROW_PERIOD), _scales(x_scale, _ROW_PERIOD), _values(bias, OUTPUT_PERIOD, seed=1)
+        residual = [_values(each, _ROW_PERIOD, seed=3)[:, :OUTPUT_PERIOD] for each in residual]
+        return [(x, block, x_scale, bias, *residual) for block in _blocks(weight)]
 
     def definition(self, *sample: Any) -> jax.Array:
-        return reference.matmul(*sample)
+        return sum(sample[4:], reference.matmul(*sample[:4]))
 
 
 class TiledMatmul(Call):
@@ -241,6 +243,38 @@ class Attention(Call):
 
     def definition(self, *sample: Any) -> jax.Array:
         return self.fallback(sample[0].astype(jnp.float32), *sample[1:])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Fusion(Call):
+    """Small operations for which a backend has one `kernel`. The first `row_operands` lead with the batch."""
+
+    kernel: Kernel = dataclasses.field(repr=False)
+    steps: Callable[..., Any] = dataclasses.field(repr=False)
+    row_operands: int
+
+    def _traits(self) -> Sequence[object]:
+        return self.operands[0].dtype, _sizes(self.operands[0].shape)
+
+    def candidates(self, backend: Backend) -> Sequence[Kernel]:
+        return [self.kernel]
+
+    def fallback(self, *operands: Any) -> Any:
+        return self.steps(*operands)
+
+    def samples(self) -> list[tuple[Any, ...]]:
+        seeds = itertools.count()
+
+        def sample(like: Any, period: int) -> np.ndarray:
+            if like.dtype == np.int32:
+                return 3 * np.arange(min(len(like), period), dtype=np.int32) + 1
+            return _values(like, period, seed=next(seeds))
+
+        rows = jax.tree.map(lambda like: sample(like, _BATCH_PERIOD), self.operands[: self.row_operands])
+        return [(*rows, *jax.tree.map(lambda like: sample(like, len(like)), self.operands[self.row_operands :]))]
+
+    def definition(self, *sample: Any) -> Any:
+        return jax.tree.map(lambda leaf: leaf.astype(jnp.float32), self.steps(*sample))
 
 
 def _bucket(count: int) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +48,18 @@ def matmul(
             every backend.
         input_scale: for "int8" and "fp8", one scale or one for each row `[..., 1]`, in place of the usual one.
     """
+    return product(x, weight, bias, activations, input_scale)
+
+
+def product(
+    x: jax.Array,
+    weight: QArray,
+    bias: jax.Array | None,
+    activations: Activations,
+    input_scale: jax.Array | None = None,
+    residual: jax.Array | None = None,
+) -> jax.Array:
+    """`matmul`, plus any `residual` `[rows, N]` of a dtype that is at least as wide as that of `x`."""
     check_quantized("weight", weight)
     check_product(x, weight.shape, ndim=2, activations=activations)
     if bias is not None:
@@ -63,22 +76,27 @@ def matmul(
         input_scale = jnp.broadcast_to(input_scale.reshape(-1, 1), (math.prod(per_row), 1))
     dtype, shape, backend = x.dtype, (*x.shape[:-1], weight.shape[0]), weight.layout.backend
     if x.size == 0:
-        return jnp.zeros(shape, dtype)
+        return jnp.zeros(shape, dtype if residual is None else residual.dtype)
 
-    def kernel(x: jax.Array, input_scale: jax.Array | None, weight: QArray, bias: jax.Array | None) -> jax.Array:
+    def kernel(x: jax.Array, input_scale: Any, residual: Any, weight: QArray, bias: jax.Array | None) -> jax.Array:
         x_scale = None
         if activations in ROUNDED_DTYPES:
             x, x_scale = reference.round_rows(x, ROUNDED_DTYPES[activations], input_scale)
-        operands, rounds = (x, weight, x_scale, bias), may_round(weight, activations, len(x), shape)
-        return selection.run(calls.Matmul(backend=backend, operands=operands, dtype=dtype, may_round=rounds))
+        terms, rounds = jax.tree.leaves(residual), may_round(weight, activations, len(x), shape)
+        inside, outside = (terms, []) if backend != "reference" and get_backend(backend).adds_residuals else ([], terms)
+        call = calls.Matmul(
+            backend=backend, operands=(x, weight, x_scale, bias, *inside), dtype=dtype, may_round=rounds
+        )
+        return sum(outside, selection.run(call))
 
-    def equivalent(x: jax.Array, _: jax.Array | None, weight: QArray, bias: jax.Array | None) -> jax.Array:
-        return reference.matmul(x, unpack(weight), None, bias, dtype)
+    def equivalent(x: jax.Array, _: Any, residual: Any, weight: QArray, bias: jax.Array | None) -> jax.Array:
+        return sum(jax.tree.leaves(residual), reference.matmul(x, unpack(weight), None, bias, dtype))
 
     rows, weight = x.reshape(-1, x.shape[-1]), jax.lax.stop_gradient(weight)
     if weight.order is not None:
         rows, weight = rows[:, weight.order], dataclasses.replace(weight, order=None)
-    return differentiated_as(batched_by_rows(kernel, 2), equivalent)(rows, input_scale, weight, bias).reshape(shape)
+    multiply = differentiated_as(batched_by_rows(kernel, 3), equivalent)
+    return multiply(rows, input_scale, residual, weight, bias).reshape(shape)
 
 
 def may_round(weight: QArray, activations: Activations, rows: int, shape: tuple[int, ...]) -> MayRound:

@@ -14,10 +14,10 @@ from jax.typing import DTypeLike
 
 from jquant_kernels import reference
 from jquant_kernels.backend import Backend, Declined, Kernel, MayRound
-from jquant_kernels.dispatch import calls, selection
+from jquant_kernels.dispatch import calls, selection, selfcheck
 from jquant_kernels.dispatch.attention import append, check_append
-from jquant_kernels.dispatch.backends import get_backend, resolve_backend
-from jquant_kernels.dispatch.dense import ROUNDED_DTYPES, matmul, may_round
+from jquant_kernels.dispatch.backends import get_backend, is_on_hardware, resolve_backend
+from jquant_kernels.dispatch.dense import ROUNDED_DTYPES, may_round, product
 from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_quantized
 from jquant_kernels.dispatch.transforms import Operation, batched_by_rows, differentiated_as
 from jquant_kernels.errors import OperandError
@@ -26,24 +26,34 @@ from jquant_kernels.qarray import QArray
 from jquant_kernels.rowwise import Nonlinearity, Normalization, Rotation
 
 
-@functools.partial(jax.jit, static_argnames="backend")
-def normalize(x: jax.Array, norm: Normalization, *, backend: str = "auto") -> jax.Array:
-    """Normalizes the last axis of `x`, into float32."""
-    check_floats(x=x)
+@functools.partial(jax.jit, static_argnames=("dtype", "backend"))
+def normalize(x: jax.Array, norm: Normalization, *, dtype: DTypeLike = jnp.float32, backend: str = "auto") -> jax.Array:
+    """Normalizes the last axis of `x` in float32, and gives `dtype`."""
+    check_floats(x=x, result=jax.ShapeDtypeStruct((), dtype))
     if x.ndim == 0 or any(leaf.shape != x.shape[-1:] for leaf in jax.tree.leaves(norm)):
         raise OperandError(f"A norm's scale and bias must have shape {x.shape[-1:]} for an input of shape {x.shape}.")
-    rows = _rows(x).astype(jnp.float32)
-    return _fused(backend, lambda own: own.normalize(rows, norm), reference.normalize, [rows], norm).reshape(x.shape)
+
+    def plain(rows: jax.Array, norm: Normalization) -> jax.Array:
+        return reference.normalize(rows, norm).astype(dtype)
+
+    rows = _rows(x)
+    return _fused(backend, lambda own: own.normalize(rows, norm, dtype), plain, [rows], norm).reshape(x.shape)
 
 
-@functools.partial(jax.jit, static_argnames=("nonlinearity", "backend"))
-def activate(x: jax.Array, nonlinearity: Nonlinearity, *, backend: str = "auto") -> jax.Array:
-    """The activation function along the last axis of `x`, in float32."""
-    check_floats(x=x)
+@functools.partial(jax.jit, static_argnames=("nonlinearity", "dtype", "backend"))
+def activate(
+    x: jax.Array, nonlinearity: Nonlinearity, *, dtype: DTypeLike = jnp.float32, backend: str = "auto"
+) -> jax.Array:
+    """The activation function along the last axis of `x`, computed in float32 and given in `dtype`."""
+    check_floats(x=x, result=jax.ShapeDtypeStruct((), dtype))
     if x.ndim == 0 or x.shape[-1] % nonlinearity.parts:
         raise OperandError(f"The input has shape {x.shape}, whose rows do not suit {nonlinearity}.")
-    rows, plain = _rows(x).astype(jnp.float32), functools.partial(reference.activate, nonlinearity=nonlinearity)
-    result = _fused(backend, lambda own: own.activate(rows, nonlinearity), plain, [rows])
+
+    def plain(rows: jax.Array) -> jax.Array:
+        return reference.activate(rows, nonlinearity).astype(dtype)
+
+    rows = _rows(x)
+    result = _fused(backend, lambda own: own.activate(rows, nonlinearity, dtype), plain, [rows])
     return result.reshape(*x.shape[:-1], result.shape[1])
 
 
@@ -70,9 +80,8 @@ def fused_matmul(
         raise OperandError(f"The residual has shape {residual.shape}, but the product has {shape}.")
 
     def stepwise(x: jax.Array, residual: jax.Array | None, _: Any, weight: QArray, bias: jax.Array | None) -> jax.Array:
-        x = x if nonlinearity is None else activate(x, nonlinearity, backend=backend).astype(x.dtype)
-        y = _rows(matmul(_sequences(x, shape), weight, bias, activations=activations))
-        return y if residual is None else residual + y
+        x = x if nonlinearity is None else activate(x, nonlinearity, dtype=x.dtype, backend=backend)
+        return _rows(product(_sequences(x, shape), weight, bias, activations, residual=residual))
 
     def kernel(own: Backend) -> Kernel:
         if weight.order is not None or activations in ROUNDED_DTYPES or result.dtype != x.dtype:
@@ -196,22 +205,27 @@ def _take(table: jax.Array, ids: jax.Array, dtype: np.dtype, backend: str) -> ja
     return jnp.where(is_found, rows.astype(dtype), jnp.nan).reshape(*ids.shape, *table.shape[1:])
 
 
-def _fused(name: str, find: Callable[[Backend], Kernel], stepwise: Operation, rows: list[Any], *shared: Any) -> Any:
+def _fused(wanted: str, find: Callable[[Backend], Kernel], stepwise: Operation, rows: list[Any], *shared: Any) -> Any:
     """`rows` are the operands that lead with the batch."""
+    name = resolve_backend(wanted)
     try:
-        backend = get_backend(resolve_backend(name))
+        backend = get_backend(name)
         if selection.is_recording() or any(leaf.size == 0 for leaf in jax.tree.leaves(rows)):
             raise Declined("there is nothing to run")
-        kernel = functools.partial(selection.launch, backend, find(backend), stepwise)
+        found = find(backend)
     except Declined:
         return stepwise(*rows, *shared)
+    call = calls.Fusion(backend=name, operands=(*rows, *shared), kernel=found, steps=stepwise, row_operands=len(rows))
+    if is_on_hardware(name) and selfcheck.fault(call, found):
+        return stepwise(*rows, *shared)
+    kernel = functools.partial(selection.launch, backend, found, stepwise)
     return differentiated_as(batched_by_rows(kernel, len(rows)), stepwise)(*rows, *shared)
 
 
 def _require_kernel(x: jax.Array, weight: QArray, bias: jax.Array | None, rounds: MayRound) -> None:
     operands = (x, weight, None, bias)
-    product = calls.Matmul(backend=weight.layout.backend, operands=operands, dtype=x.dtype, may_round=rounds)
-    if selection.choose(product).kernel.name == selection.XLA:
+    call = calls.Matmul(backend=weight.layout.backend, operands=operands, dtype=x.dtype, may_round=rounds)
+    if selection.choose(call).kernel.name == selection.XLA:
         raise Declined("a tuning table leaves this product to XLA")
 
 

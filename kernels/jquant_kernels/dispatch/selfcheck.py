@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jquant_kernels.backend import Kernel
+from jquant_kernels.chaining import chained_jit, is_chained
 from jquant_kernels.dispatch.backends import get_backend
 from jquant_kernels.dispatch.calls import Call
 from jquant_kernels.errors import KernelWarning
@@ -53,37 +54,44 @@ class Trial:
 
     def fault(self, run: Callable[..., jax.Array]) -> str | None:
         """What is wrong with a jitted kernel, if anything."""
-        tolerance = _TOLERANCE.get(self._result.dtype.name, _FLOAT32_TOLERANCE)
-        if self.call.may_round not in (False, "int16"):
-            tolerance = _ROUNDED_TOLERANCE
         for index, expected in enumerate(self._expected):
             try:
-                actual = run(*self.operands(index))
-                if (actual.shape, actual.dtype) != (self._result.shape, self._result.dtype):
-                    return f"gives {actual.dtype} {actual.shape} for {self._result.dtype} {self._result.shape}"
-                overall, worst = map(float, _errors(actual, expected))
+                actual = jax.block_until_ready(run(*self.operands(index)))
+                if faults := jax.tree.leaves(jax.tree.map(self._compare, actual, expected, self._result)):
+                    return faults[0]
             except Exception as error:  # Compilers and drivers raise all kinds.
                 return f"fails with {summary(error)}"
-            if not (overall <= tolerance and worst <= _OUTLIER * tolerance):
-                return f"disagrees with the reference by {overall:.2g} overall and {worst:.2g} at worst"
         return None
+
+    def _compare(self, actual: jax.Array, expected: jax.Array, like: jax.ShapeDtypeStruct) -> str | None:
+        if (actual.shape, actual.dtype) != (like.shape, like.dtype):
+            return f"gives {actual.dtype} {actual.shape} for {like.dtype} {like.shape}"
+        # A product keeps the precision of its own dtype in a wider sum.
+        tolerance = _TOLERANCE.get(getattr(self.call, "dtype", like.dtype).name, _FLOAT32_TOLERANCE)
+        if self.call.may_round not in (False, "int16"):
+            tolerance = _ROUNDED_TOLERANCE
+        overall, worst = map(float, _errors(actual, expected))
+        if overall <= tolerance and worst <= _OUTLIER * tolerance:
+            return None
+        return f"disagrees with the reference by {overall:.2g} overall and {worst:.2g} at worst"
 
 
 def fault(call: Call, kernel: Kernel) -> str | None:
     """Why `kernel` must not serve `call`. It is tried once for each shape, and after one failure for no other."""
     formats = (str(part.format) for part in call.operands if isinstance(part, QArray))
-    variant, case = (call.backend, type(call).__name__, kernel.name, *formats), (repr(call.abstract()), kernel.name)
+    jit, name = (chained_jit, f"chained {kernel.name}") if is_chained() else (jax.jit, kernel.name)
+    variant, case = (call.backend, type(call).__name__, name, *formats), (repr(call.abstract()), name)
     if variant in _failed or case in _passed:
         return _failed.get(variant)
     # The caller is tracing. JAX keeps traces, meshes and axes for each thread, so a new one computes for real.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        found = pool.submit(lambda: Trial(call).fault(jax.jit(kernel.run)))
+        found = pool.submit(lambda: Trial(call).fault(jit(kernel.run)))
         problem = f"cannot be checked: {summary(error)}" if (error := found.exception()) else found.result()
     if problem is None:
         _passed.add(case)
     else:
         _failed[variant] = problem
-        message = f"The kernel {kernel.name} for `{call.key}` {problem}. Plain XLA, which is slower, takes its place."
+        message = f"The kernel {name} for `{call.key}` {problem}. Plain XLA, which is slower, takes its place."
         warnings.warn(message, KernelWarning, stacklevel=1)
     return problem
 

@@ -1,12 +1,13 @@
 """Decode attention, over only the slots that the queries can see.
 
 The queries that share a key head are the rows of one tensor-core tile. Blocks share out the visible slots, each keeping
-a running softmax, and XLA merges their results.
+a running softmax, and a second launch merges their results.
 """
 
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,10 +17,11 @@ from jax.experimental import pallas as pl
 
 from jquant_kernels.backend import Declined
 from jquant_kernels.bits import pad_to_multiple
+from jquant_kernels.gpu import rowwise
 from jquant_kernels.gpu.dequantize import BYTE_UNIT, widen_bytes
 from jquant_kernels.gpu.pipeline import Loop, Stream, stream
 from jquant_kernels.gpu.registers import Held, filled
-from jquant_kernels.gpu.target import RESERVED_BYTES, Ref, Target, load, plgpu, swizzled
+from jquant_kernels.gpu.target import RESERVED_BYTES, Ref, Target, load, plgpu, swizzled, tma_row_multiple
 from jquant_kernels.gpu.tensor_cores import PER_COLUMN, PER_ROW, SUMS, as_left, broadcast, multiply_add, zero_sums
 from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 
@@ -84,19 +86,30 @@ def attention(
     batch, count, heads, head_dim = queries.shape
     kv_heads, dtype = cache.keys.shape[1], queries.dtype
     group = heads // kv_heads
-    kept_rows = pl.cdiv(count * group, 8) * 8
+    rows = count * group
+    # A pad would be a kernel of XLA's in the chain.
+    copies_queries = target.is_chained
+    kept_rows = pl.cdiv(rows, 8) * 8
     # With `mma`, the sums of the widest heads leave no registers for widening, so two blocks take half the values each.
     parts = 2 if head_dim == 256 and cache.keys.dtype != dtype and not target.has_wgmma else 1
     width = head_dim // parts
     grouped = queries.reshape(batch, count, kv_heads, group, head_dim).swapaxes(1, 2)
-    grouped = pad_to_multiple(grouped.reshape(batch * kv_heads, count * group, head_dim), _ROWS, axis=1)
+    grouped = pad_to_multiple(
+        grouped.reshape(batch * kv_heads, rows, head_dim), tma_row_multiple(rows) if copies_queries else _ROWS, axis=1
+    )
     buffers = [lax.collapse(leaf, 0, 2) for leaf in jax.tree.leaves(cache)]
 
-    def body(queries_ref: Ref, ends_ref: Ref, *refs: Ref, shared_queries: Ref, widened: Ref = None) -> None:
+    def body(
+        queries_ref: Ref, ends_ref: Ref, *refs: Ref, shared_queries: Ref, widened: Ref = None, arrived: Ref = None
+    ) -> None:
         *cache_refs, mixed_ref, statistics_ref = refs
         head, split, part = map(lax.axis_index, _AXES)
-        if target.overlaps_launches:
-            plgpu.griddepcontrol_wait()
+        target.await_previous()
+        target.release_next()
+        if copies_queries:
+            # Pallas lets a window overhang only if its start is computed.
+            window = queries_ref.at[head, pl.ds(0 * split, _ROWS)]
+            plgpu.copy_gmem_to_smem(window, shared_queries, arrived, oob_mode=plgpu.OOBFillMode.ZEROS)
         end = ends_ref[lax.div(head, kv_heads)]
         keys, values, *scales = (ref.at[head] for ref in cache_refs)
         first_step, end_step = _steps(end, count, cache.capacity, options, split, tiles.splits)
@@ -132,9 +145,12 @@ def attention(
             return new_peak, total, mixed
 
         def work(loop: Loop) -> tuple[jax.Array, ...]:
-            shared_queries[...] = load(queries_ref.at[head], _OCTETS)
-            if target.has_tma:
-                plgpu.commit_smem()
+            if copies_queries:
+                plgpu.barrier_wait(arrived)
+            else:
+                shared_queries[...] = load(queries_ref.at[head], _OCTETS)
+                if target.has_tma:
+                    plgpu.commit_smem()
             peak, total = (filled((_ROWS,), value, jnp.float32, PER_ROW) for value in (_MASKED, 0))
             return loop(attend, (peak, total, zero_sums(width)))
 
@@ -143,8 +159,6 @@ def attention(
             Stream(lambda step: [values.at[slots(step), pl.ds(part * width, width)]], swizzled(width, values.dtype)),
         ]
         peak, total, mixed = stream(target, streams, first_step, end_step, work, stages=tiles.stages)
-        if target.overlaps_launches:
-            plgpu.griddepcontrol_launch_dependents()
         statistics_ref[0, head, split, part] = peak
         statistics_ref[1, head, split, part] = total
 
@@ -156,26 +170,37 @@ def attention(
 
     grid = (batch * kv_heads, tiles.splits, parts)
     shared = plgpu.SMEM((_ROWS, head_dim), dtype, transforms=swizzled(head_dim, dtype))
-    mixed, (peaks, totals) = target.launch(
+    scratch = {"shared_queries": shared} | ({} if cache.keys.dtype == dtype else {"widened": shared})
+    mixed, statistics = target.launch(
         body,
         "jquant_attention",
         out_type=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((*grid, kept_rows, width), (2, *grid, _ROWS))],
-        scratch_types={"shared_queries": shared} | ({} if cache.keys.dtype == dtype else {"widened": shared}),
+        scratch_types=scratch | ({"arrived": plgpu.Barrier()} if copies_queries else {}),
         grid=grid,
         grid_names=_AXES,
     )(grouped, ends, *buffers)
-    merged = _merge(*(each[..., : count * group, :] for each in (peaks[..., None], totals[..., None], mixed)))
+    if rowwise.suits(target, batch * count):
+        result = jax.ShapeDtypeStruct((batch * kv_heads, parts, rows, width), dtype)
+        merged = rowwise.launch(target, "jquant_merge", _merge_row, result.shape[:3], result, statistics, mixed)
+    else:
+        merged = _merge(*(jnp.unstack(each[..., :rows, :], axis=1) for each in (*statistics[..., None], mixed)))
     merged = merged.reshape(batch, kv_heads, parts, count, group, width).transpose(0, 3, 1, 4, 2, 5)
     return merged.reshape(queries.shape).astype(dtype)
 
 
-def _merge(peaks: jax.Array, totals: jax.Array, mixed: jax.Array) -> jax.Array:
-    """Joins the running softmaxes along axis 1, element by element, since XLA gives each reduction its own launch."""
-    peak = functools.reduce(jnp.maximum, jnp.unstack(peaks, axis=1))
-    shares = jnp.exp2(peaks - peak[:, None])
-    total, mixed = (functools.reduce(jnp.add, jnp.unstack(shares * each, axis=1)) for each in (totals, mixed))
+def _merge(peaks: Sequence[jax.Array], totals: Sequence[jax.Array], mixed: Sequence[jax.Array]) -> jax.Array:
+    """Joins the running softmaxes of the splits."""
+    peak = functools.reduce(jnp.maximum, peaks)
+    shares = [jnp.exp2(each - peak) for each in peaks]
+    total, result = (functools.reduce(jnp.add, map(jnp.multiply, shares, each)) for each in (totals, mixed))
     # The peak itself adds 1 to the total, which is 0 only for an empty cache.
-    return mixed / jnp.maximum(total, 1)
+    return result / jnp.maximum(total, 1)
+
+
+def _merge_row(place: rowwise.Place, statistics: Ref, mixed: Ref, out: Ref) -> None:
+    indices = [(place[0], split, *place[1:]) for split in range(mixed.shape[1])]
+    peaks, totals = ([statistics[which, *index] for index in indices] for which in (0, 1))
+    out[*place] = _merge(peaks, totals, [rowwise.read(mixed.at[index]) for index in indices]).astype(out.dtype)
 
 
 def _steps(

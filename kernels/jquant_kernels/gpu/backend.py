@@ -6,15 +6,17 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jquant_kernels import reference
 from jquant_kernels.backend import Backend, Declined, Kernel, MayRound
-from jquant_kernels.gpu import attention, layout, lookup, tiles
+from jquant_kernels.gpu import attention, layout, lookup, rowwise, tiles
 from jquant_kernels.gpu.matmul import matmul
 from jquant_kernels.gpu.target import Chip, Target, chip_of
 from jquant_kernels.gpu.tiles import Problem, Tiles
 from jquant_kernels.keyvalues import AttentionOptions, KeyValues
 from jquant_kernels.qarray import QArray
+from jquant_kernels.rowwise import Nonlinearity, Normalization, Rotation
 
 # Products of int8 numbers are at most 2 ** 14, so this many fit an int32 sum.
 _MOST_INT8_COLUMNS = 2**17 - 1
@@ -24,6 +26,7 @@ class GpuBackend(Backend):
     """Kernels for `chip`: by default JAX's first device, or an H100 if that is no GPU."""
 
     platform = "cuda"
+    adds_residuals = True
 
     def __init__(self, *, interpret: bool = False, chip: Chip | None = None) -> None:
         super().__init__(interpret=interpret)
@@ -49,9 +52,10 @@ class GpuBackend(Backend):
             weight: QArray,
             x_scale: jax.Array | None,
             bias: jax.Array | None,
+            residual: jax.Array | None = None,
         ) -> jax.Array:
             x_scale = None if x_scale is None else x_scale[:, 0]
-            return matmul(problem, tiles, dtype, x[None], weight, x_scale=x_scale, bias=bias)[0]
+            return matmul(problem, tiles, dtype, x[None], weight, x_scale=x_scale, bias=bias, residual=residual)[0]
 
         return self._matmuls(run, 1, x, weight, dtype)
 
@@ -90,6 +94,26 @@ class GpuBackend(Backend):
             Kernel(f"{target.instruction}-{each}", functools.partial(run, each))
             for each in attention.candidates(target, queries, cache, options)
         ]
+
+    def normalize(self, x: jax.Array, norm: Normalization, dtype: DTypeLike = np.float32) -> Kernel:
+        target, dtype = Target(self.chip, self.interpret), jnp.dtype(dtype)
+        rowwise.check_norm(target, x, norm)
+        return Kernel(f"norm-{dtype}", functools.partial(rowwise.normalize, target, dtype))
+
+    def activate(self, x: jax.Array, nonlinearity: Nonlinearity, dtype: DTypeLike = np.float32) -> Kernel:
+        target, dtype = Target(self.chip, self.interpret), jnp.dtype(dtype)
+        rowwise.check(target, len(x), x, widths=(x.shape[1] // nonlinearity.parts,))
+        return Kernel(f"{nonlinearity}-{dtype}", functools.partial(rowwise.activate, target, nonlinearity, dtype))
+
+    def split_heads(
+        self, heads: jax.Array, kv_heads: int, rotation: Rotation | None, cache: KeyValues | None
+    ) -> Kernel:
+        target = Target(self.chip, self.interpret)
+        if cache is None:
+            raise Declined("the GPU kernel writes to a cache")
+        widths = heads.shape[3], 0 if rotation is None else rotation.cos.shape[2]
+        rowwise.check(target, heads.shape[0] * heads.shape[1], heads, rotation, cache, widths=widths)
+        return Kernel("split-heads", functools.partial(rowwise.split_heads, target))
 
     def _matmuls(
         self, run: Callable[..., jax.Array], batches: int, x: jax.Array, weight: QArray, dtype: np.dtype

@@ -15,13 +15,15 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jquant_kernels import reference
 from jquant_kernels.bits import pad_to_multiple
-from jquant_kernels.gpu import cluster, dequantize, tables
+from jquant_kernels.gpu import cluster, dequantize, rowwise, tables
 from jquant_kernels.gpu.cluster import SPLIT
 from jquant_kernels.gpu.dequantize import Reader, Slab
 from jquant_kernels.gpu.layout import CHUNK, SLAB
 from jquant_kernels.gpu.pipeline import WARPGROUP, Loop, Stream, stream
-from jquant_kernels.gpu.target import Ref, load, plgpu, swizzled
+from jquant_kernels.gpu.registers import prefetch
+from jquant_kernels.gpu.target import Ref, load, plgpu, swizzled, tma_row_multiple
 from jquant_kernels.gpu.tensor_cores import PER_COLUMN, PER_ROW, broadcast, multiply_add, zero_sums
 from jquant_kernels.gpu.tiles import Problem, Tiles
 from jquant_kernels.qarray import QArray
@@ -43,13 +45,15 @@ def matmul(
     x_scale: jax.Array | None = None,
     bias: jax.Array | None = None,
     experts: jax.Array | None = None,
+    residual: jax.Array | None = None,
 ) -> jax.Array:
-    """`[batches, tokens, N]` for `x` `[batches, tokens, K]`; `x_scale` is `[tokens]` and `experts` is `[batches]`."""
+    """`[batches, tokens, N]` for `x` `[batches, tokens, K]`; `x_scale` is `[tokens]` and `experts` is `[batches]`.
+
+    A `residual` `[tokens, N]` is added to the only batch, and gives the result its dtype.
+    """
     target, outputs = problem.target, problem.slabs * SLAB
-    # Each pad is one more launch. TMA fills in what a window overhangs, so the usual shapes need none.
-    token_multiple = tiles.tokens if not target.has_tma else 8 if problem.tokens > 8 else 1
     x = pad_to_multiple(x.astype(problem.operand), CHUNK if target.has_tma else problem.geometry.padded_columns)
-    x = pad_to_multiple(x, token_multiple, axis=1)
+    x = pad_to_multiple(x, tma_row_multiple(problem.tokens) if target.has_tma else tiles.tokens, axis=1)
     codes, scale, zero = jax.tree.map(
         lambda leaf: leaf.reshape(-1, leaf.shape[-1]), (weight.codes, weight.scale, weight.zero)
     )
@@ -86,9 +90,13 @@ def matmul(
         _Block(problem, tiles, _Refs(**named, **scratch_refs)).run()
 
     launch = target.launch(body, "jquant_matmul", out_type=tuple(results.values()), scratch_types=scratch, **mesh)
-    # XLA fuses sums of elements into whatever reads them, but would give a reduction its own launch.
-    result = functools.reduce(jnp.add, jnp.unstack(launch(*inputs.values())[0])).astype(dtype)
-    return result[:, : problem.tokens, : weight.shape[-2]]
+    shares = launch(*inputs.values())[0]
+    result = jax.ShapeDtypeStruct((problem.tokens, weight.shape[-2]), dtype if residual is None else residual.dtype)
+    has_terms = tiles.shares > 1 or residual is not None
+    if has_terms and problem.batches == 1 and outputs == result.shape[1] and rowwise.suits(target, problem.tokens):
+        return rowwise.add_up(target, result, shares[:, 0], residual)[None]
+    total = reference.add_slices(shares)[:, : problem.tokens, : weight.shape[-2]]
+    return (total if residual is None else total + residual).astype(result.dtype)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -124,20 +132,38 @@ class _Block:
         self.batch = lax.div(rest, output_blocks)
         self.first_slab = lax.rem(rest, output_blocks) * (tiles.workers * tiles.slabs)
         self.worker = lax.axis_index(WARPGROUP) if tiles.workers > 1 else 0
-        self.overlaps = tiles.overlapped and self.target.overlaps_launches
-        if self.overlaps:
-            plgpu.griddepcontrol_wait()
-        self.expert = 0 if refs.experts is None else refs.experts[self.batch]
+        self.expert: int | jax.Array = 0
+        if tiles.overlapped:
+            if self.target.is_chained and refs.experts is None:
+                self._prefetch()
+            self.target.await_previous()
+        if refs.experts is not None:
+            self.expert = refs.experts[self.batch]
+
+    def _prefetch(self) -> None:
+        """The weights that the pipeline starts with. They cannot be read yet: an earlier kernel may be writing them."""
+        first, end = self._steps()
+        if self.refs.table is not None:
+            prefetch(self.target, self.refs.table)
+
+        @pl.loop(first, jnp.minimum(first + self.tiles.stages, end))
+        def _(step: jax.Array) -> None:
+            for weights in jax.tree.leaves(self._streams()[0]):
+                for window in weights.windows(step):
+                    prefetch(self.target, window)
+
+    def _steps(self) -> tuple[jax.Array, jax.Array]:
+        """The first of this block's steps along K, and their end."""
+        steps, splits = self.geometry.padded_columns // self.tiles.step, self.tiles.splits
+        return lax.div(self.split * steps, splits), lax.div((self.split + 1) * steps, splits)
 
     def run(self) -> None:
         pl.when(self.expert >= 0)(self._run_expert)
 
     def _run_expert(self) -> None:
         tiles, refs = self.tiles, self.refs
-        steps = self.geometry.padded_columns // tiles.step
-        first, end = (lax.div((self.split + edge) * steps, tiles.splits) for edge in (0, 1))
         pipeline = functools.partial(
-            stream, self.target, self._streams(), first, end, stages=tiles.stages, workers=tiles.workers
+            stream, self.target, self._streams(), *self._steps(), stages=tiles.stages, workers=tiles.workers
         )
         if tiles.clustered:
             inbox = None if refs.inbox is None else refs.inbox.at[self.index]
@@ -244,8 +270,9 @@ class _Block:
 
         pl.when(self.worker == 1)(pass_turn)
         sums = loop(step, zeros())
-        if self.overlaps:
-            plgpu.griddepcontrol_launch_dependents()
+        if tiles.overlapped:
+            # Any sooner, the next product's blocks would crowd onto the cores that finish first.
+            self.target.release_next()
         if turns is not None:
             pl.when(self.worker == 0)(lambda: plgpu.barrier_wait(turns.at[0]))
         return sums

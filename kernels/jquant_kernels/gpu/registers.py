@@ -96,10 +96,8 @@ def gather(target: Target, ref: Ref, indices: Held) -> jax.Array:
     if target.interpret:
         return ref[...].at[indices.array].get(mode="fill")
 
-    # Pallas takes any reference that inline code sees for an output. So the code gets the first element instead,
-    # and finds the vector's address in the instruction that loads it.
     def assembled(_: Any, first: Any, places: Any) -> Any:
-        start, element = mgpu.utils.memref_ptr(first.registers.item().owner.operands[0]), first.mlir_dtype
+        start, element = _address(first), first.mlir_dtype
         registers = []
         for register in places.registers.flat:
             values = [llvm.load(element, mgpu.utils.getelementptr(start, [at], element)) for at in _split(register)]
@@ -111,8 +109,27 @@ def gather(target: Target, ref: Ref, indices: Held) -> jax.Array:
     return inline(assembled)(ref[0], indices.array)
 
 
+def prefetch(target: Target, ref: Ref) -> None:
+    """Starts to move a vector in global memory to the L2 cache, which no later write can leave stale."""
+
+    def assembled(_: Any, first: Any) -> None:
+        size = ref.shape[0] * ref.dtype.itemsize // 16 * 16
+        operands = [mgpu.single_thread_predicate(mgpu.ThreadSubset.WARPGROUP), _address(first)]
+        text = f"@$0 cp.async.bulk.prefetch.L2.global [$1], {size};"
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, text, "b,l", has_side_effects=True)
+
+    if target.overlaps_launches:
+        plgpu.inline_mgpu(arg_types=(SCALAR,))(assembled)(ref[0])
+
+
 def filled(shape: tuple[int, ...], value: float, dtype: Any, layout: Any) -> jax.Array:
     return plgpu.layout_cast(jnp.full(shape, value, dtype), layout)
+
+
+def _address(first: Any) -> Any:
+    """Pallas takes any reference that inline code sees for an output. So the code gets a vector's first element
+    instead, and finds its address in the instruction that loads it."""
+    return mgpu.utils.memref_ptr(first.registers.item().owner.operands[0])
 
 
 def _split(register: Any) -> list[Any]:

@@ -8,6 +8,7 @@ import jax
 from jax.experimental.pallas import mosaic_gpu
 
 from jquant_kernels.backend import Declined, usable_cores
+from jquant_kernels.chaining import is_chained
 
 # Mosaic GPU's names and signatures differ between the supported versions of JAX, so no one set of types fits.
 plgpu: Any = mosaic_gpu
@@ -73,6 +74,20 @@ class Target:
         return self.has_tma and not self.interpret
 
     @property
+    def is_chained(self) -> bool:
+        return self.has_tma and is_chained()
+
+    def await_previous(self) -> None:
+        """Lets this kernel start early, up to this point. Before it, memory may be prefetched but not touched."""
+        if self.overlaps_launches:
+            plgpu.griddepcontrol_wait()
+
+    def release_next(self) -> None:
+        """The next kernel may start once every block has come here."""
+        if self.overlaps_launches and self.is_chained:
+            plgpu.griddepcontrol_launch_dependents()
+
+    @property
     def copies_with_tma(self) -> bool:
         """The interpreter has no `cp.async`, so bulk copies of the same windows stand in for it."""
         return self.has_tma or self.interpret
@@ -87,13 +102,18 @@ class Target:
             return True
         return warpgroups < max(usable_cores(), len(jax.devices("cpu")))
 
-    def launch(self, body: Callable[..., None], name: str, **arguments: Any) -> Callable[..., Any]:
+    def launch(
+        self, body: Callable[..., None], name: str, *, is_exact: bool = False, **arguments: Any
+    ) -> Callable[..., Any]:
+        """A kernel that `is_exact` gets precise functions, and room to add up across its warps."""
         kernel = plgpu.kernel(
             body,
             kernel_name=name,
             # Lane semantics leave every layout to the kernel, and so give the same code on each version of JAX.
             compiler_params=plgpu.CompilerParams(
-                lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True, reduction_scratch_bytes=0
+                lowering_semantics=plgpu.LoweringSemantics.Lane,
+                approx_math=not is_exact,
+                reduction_scratch_bytes=4 * THREADS * is_exact,
             ),
             interpret=plgpu.InterpretGPUParams(detect_races=True) if self.interpret else None,
             **arguments,
@@ -110,6 +130,11 @@ class Target:
 def load(ref: Ref, layout: Any, *, optimized: bool = False) -> jax.Array:
     """All of `ref`, in registers. `optimized` insists on reading shared memory without bank conflicts."""
     return plgpu.load(ref, layout=layout, optimized=optimized)
+
+
+def tma_row_multiple(rows: int) -> int:
+    """What a swizzled array's rows are padded to. Each pad is a launch; TMA fills in what a window overhangs."""
+    return 8 if rows > 8 else 1
 
 
 def swizzled(columns: int, dtype: Any) -> tuple[Any, ...]:

@@ -223,6 +223,7 @@ def check_each_kernel(backend):
     np.testing.assert_array_equal(jax.jit(backend.take(stack).run)(ids, stack), stack[ids], strict=True)
     check_normalize(backend, 3, centered=True)
     check_split_heads(backend, 20, jnp.float16 if backend.isa.converts_halves else jnp.float32)
+    check_fused_matmul(backend, 1)
     check_fused_matmul(backend, 9)
     if isinstance(backend.isa, Amx):
         checks.check_matmul(backend, 49, (37, 550), INT8, jnp.float32, bias=True, may_round=True)

@@ -127,3 +127,11 @@ def test_no_rows():
 def test_bad_operands(match, call):
     with pytest.raises(OperandError, match=match):
         call(normal((1, 2, 4, 8)))
+
+
+def test_rows_are_skipped_after_an_activation_that_is_not_fused():
+    weight, x = kernels.pack(random_weight((32, 40), QFormat(bits=8)), "cpu"), normal((70, 80))
+    needed, options = np.arange(70) % 3 > 0, {"nonlinearity": GATED, "activations": "float"}
+    whole, skipping = (kernels.fused_matmul(x, weight, needed=marks, **options) for marks in (None, needed))
+    assert_same(whole, kernels.matmul(kernels.activate(x, GATED), weight, activations="float"))
+    np.testing.assert_array_equal(skipping, np.where(needed[:, None], whole, 0))

@@ -58,6 +58,18 @@ class MachineCode:
     def uses_tensor_cores(self):
         return bool(_TENSOR_CORE.search(self.sass))
 
+    @property
+    def releases_next(self):
+        return "griddepcontrol.launch_dependents" in self.ptx
+
+    @property
+    def waits_before_touching_memory(self):
+        """A read-only load could be moved ahead of the wait by another assembler."""
+        before, wait, _ = self.sass.partition("ACQBULK")
+        return (
+            bool(wait) and not re.search(r"\b(?:LDG?|STG?|UBLKCP|UTMALDG|UTMASTG)\b", before) and ".nc" not in self.ptx
+        )
+
     def loops(self):
         """The instructions of each innermost loop that uses tensor cores, counted by opcode."""
         opcodes, labels, spans = [], {}, []
@@ -94,14 +106,14 @@ class Program:
         return len(re.findall(r" (?:fusion|copy)\(", entry))
 
 
-def compile_for(architecture, function, *operands):
+def compile_for(architecture, function, *operands, jit=jax.jit):
     """Compiles `function` for one of `CHIPS`. `operands` are pytrees of arrays or of `ShapeDtypeStruct`."""
     _architectures.add(architecture)
     assert len(_architectures) == 1, f"One process cannot compile for all of {_architectures}."
     sharding = jax.sharding.SingleDeviceSharding(devices(architecture)[0])
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), operands)
     with tempfile.TemporaryDirectory() as folder, targeting(architecture):
-        lowered = jax.jit(function).lower(*shapes)
+        lowered = jit(function).lower(*shapes)
         # Mosaic GPU takes the first `ptxas` on the path, which should be the wheel's on every machine.
         [wheels] = importlib.import_module("nvidia.cu13").__path__
         path = os.pathsep.join((str(Path(wheels, "bin")), os.environ["PATH"]))
