@@ -25,8 +25,8 @@ from typing import Any, cast
 import jax
 import numpy as np
 from jax.experimental import serialize_executable
-from jax.extend.core import find_top_trace
 
+from jquant_kernels.chaining import is_eager
 from jquant_kernels.disk_cache import DiskCache
 from jquant_kernels.dispatch import table
 from jquant_kernels.dispatch.backends import is_interpreted
@@ -41,9 +41,6 @@ _COMPILING = threading.Lock()
 _is_enabled = False
 _TURN = threading.RLock()
 _takes_turns = False
-
-with jax.core.eval_context():
-    _EAGER = find_top_trace(())
 
 
 @contextlib.contextmanager
@@ -86,10 +83,10 @@ class _Program:
         return getattr(self._jitted, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if _takes_turns and find_top_trace(()) is _EAGER:
+        if _takes_turns and is_eager():
             with _TURN:
                 return _awaited_on_cpus(self._jitted(*args, **kwargs))
-        if not (_is_enabled and find_top_trace(()) is _EAGER and _has_one_cpu_device()):
+        if not (_is_enabled and is_eager() and _has_one_cpu_device()):
             return self._jitted(*args, **kwargs)
         named = dict(zip(self._parameters, args, strict=False))
         static = tuple((name, type(value), value) for name, value in (named | kwargs).items() if name in self._static)

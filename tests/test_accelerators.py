@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 import re
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,9 @@ from jquant import specs
 from jquant.nn.dense import Matrix
 from jquant.nn.layer import layers
 from jquant.quantization import resolve_scheme
+from jquant_kernels.chaining import is_chained
 from jquant_kernels.dispatch import calls, selection
+from jquant_kernels.rowwise import FunctionName
 from jquant_kernels.samples import random_weight
 from tests.kernels.gpu import compiler
 from tests.kernels.tpu.lowering import CHIPS, assert_lowers_within_vmem
@@ -147,8 +150,22 @@ def chained_operands():
 def test_only_a_chained_program_lets_kernels_start_early():
     plain, chained = (str(jit(step).trace(*chained_operands()).jaxpr) for jit in (jax.jit, kernels.chained_jit))
     assert "launch_dependents" in chained and "launch_dependents" not in plain
-    with pytest.raises(ValueError, match="top-level"):
-        jax.jit(kernels.chained_jit(jnp.negative))(1.0)
+
+
+def test_a_program_is_chained_only_where_its_compiler_option_applies():
+    probe = kernels.chained_jit(lambda x: x + is_chained())
+    assert probe(0) == 1
+    assert jax.jit(probe)(0) == jax.lax.fori_loop(0, 1, lambda _, x: probe(x), 0) == 0
+    with jax.disable_jit():
+        assert probe(0) == 0
+
+
+@pytest.mark.parametrize("family", SPECS)
+def test_a_chained_step_lowers_for_hopper(family):
+    model = abstract_model(family, "int8", "gpu")
+    operands = model, jax.eval_shape(lambda model: model.init_cache(1, CAPACITY), model), ids(1)
+    text = kernels.chained_jit(step).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+    assert all(f"jquant_{name}" in text for name in ("activate", "heads", "merge", "sum"))
 
 
 @pytest.mark.gpu_compiler
@@ -162,6 +179,15 @@ def test_a_chain_runs_through_the_blocks_and_each_kernel_waits_for_its_inputs():
     for code in program.kernels:
         assert code.releases_next == code.waits_before_touching_memory == ("lookup" not in code.name), code.name
         assert not code.spilled_bytes, code.name
+
+
+@pytest.mark.gpu_compiler
+def test_every_activation_compiles_in_a_chain():
+    def each(x):
+        return [kernels.activate(x, kernels.Nonlinearity(name), backend="gpu") for name in names]
+
+    names, x = typing.get_args(FunctionName), jax.ShapeDtypeStruct((2, 72), jnp.bfloat16)
+    assert len(compiler.compile_for("sm_90", each, x, jit=kernels.chained_jit).kernels) == len(names)
 
 
 @pytest.mark.gpu_compiler

@@ -59,8 +59,10 @@ class Batch:
         guesses = 0 if self.drafter is None else self.drafter.count
         span = passes * (1 + guesses)
 
+        def slots_for(step: Any) -> int:
+            return int(np.max(longest + np.minimum(step + passes + guesses, last)))
+
         def launch(step: Any) -> None:
-            self.reserve(int(np.max(longest + np.minimum(step + passes + guesses, last))))
             stop = np.int32(np.minimum(np.minimum(step + span, last), self.caches[0].capacity - longest))
             self.caches, self.progress = _decode(
                 self.decoder.weights, self.caches, self.progress, self.search, stop, self.drafter, passes, turns
@@ -68,10 +70,13 @@ class Batch:
 
         began = time.perf_counter()
         if not self._is_ahead:
+            self.reserve(slots_for(step))
             launch(step)
         reached = self.progress
-        # An accelerator would idle while the host reads one call's progress and launches the next.
-        self._is_ahead = self.may_run_ahead and step + span < last
+        # An accelerator would idle while the host reads one call's progress and launches the next. The cache grows
+        # only for a call that is known to be needed.
+        has_room = slots_for(step + span) <= self.caches[0].capacity
+        self._is_ahead = self.may_run_ahead and step + span < last and has_room
         if self._is_ahead:
             launch(step + span)
         seen = jax.device_get(reached)

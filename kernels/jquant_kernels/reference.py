@@ -24,7 +24,8 @@ _FUNCTIONS: dict[FunctionName, Callable[[jax.Array], jax.Array]] = {
     "gelu": lambda x: 0.5 * x * (1 + lax.erf(x * 0.5**0.5)),
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "identity": lambda x: x,
-    "relu": jax.nn.relu,
+    # GPU kernels cannot hold the custom gradient of `jax.nn.relu`.
+    "relu": lambda x: jnp.where(x <= 0, 0, x),
     "silu": jax.nn.silu,
     "tanh": jnp.tanh,
 }

@@ -137,7 +137,7 @@ def test_an_accelerator_gets_its_next_call_before_the_last_is_read(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_call_that_runs_ahead_grows_the_cache_and_leaves_it_fit_for_reuse():
+def test_with_calls_that_run_ahead_the_cache_grows_and_stays_fit_for_reuse():
     ours, kept = model("rotary", backend="tpu", dtype="float32"), PromptCache()
     options = {"eos_token_id": [], "output_logprobs": True}
     assert_matches(ours, twin("rotary"), **PROMPTS, max_new_tokens=70, min_new_tokens=70, num_beams=3)

@@ -268,7 +268,8 @@ class Fusion(Call):
         def sample(like: Any, period: int) -> np.ndarray:
             if like.dtype == np.int32:
                 return 3 * np.arange(min(len(like), period), dtype=np.int32) + 1
-            return _values(like, period, seed=next(seeds))
+            # Values with a mean of 0 and a spread of 1 would pass through a norm unchanged.
+            return (3 * _values(like, period, seed=next(seeds)) + 2).astype(like.dtype)
 
         rows = jax.tree.map(lambda like: sample(like, _BATCH_PERIOD), self.operands[: self.row_operands])
         return [(*rows, *jax.tree.map(lambda like: sample(like, len(like)), self.operands[self.row_operands :]))]

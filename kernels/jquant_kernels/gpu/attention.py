@@ -200,7 +200,7 @@ def _merge(peaks: Sequence[jax.Array], totals: Sequence[jax.Array], mixed: Seque
 def _merge_row(place: rowwise.Place, statistics: Ref, mixed: Ref, out: Ref) -> None:
     indices = [(place[0], split, *place[1:]) for split in range(mixed.shape[1])]
     peaks, totals = ([statistics[which, *index] for index in indices] for which in (0, 1))
-    out[*place] = _merge(peaks, totals, [rowwise.read(mixed.at[index]) for index in indices]).astype(out.dtype)
+    rowwise.write(out.at[*place], _merge(peaks, totals, [rowwise.read(mixed.at[index]) for index in indices]))
 
 
 def _steps(

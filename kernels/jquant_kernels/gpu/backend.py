@@ -109,8 +109,8 @@ class GpuBackend(Backend):
         self, heads: jax.Array, kv_heads: int, rotation: Rotation | None, cache: KeyValues | None
     ) -> Kernel:
         target = Target(self.chip, self.interpret)
-        if cache is None:
-            raise Declined("the GPU kernel writes to a cache")
+        if cache is None or jax.sharding.get_abstract_mesh().manual_axes:
+            raise Declined("the GPU kernel writes to a cache in place, which Pallas cannot do under `shard_map`")
         widths = heads.shape[3], 0 if rotation is None else rotation.cos.shape[2]
         rowwise.check(target, heads.shape[0] * heads.shape[1], heads, rotation, cache, widths=widths)
         return Kernel("split-heads", functools.partial(rowwise.split_heads, target))

@@ -86,10 +86,18 @@ def read(ref: Ref) -> jax.Array:
     return load(ref, layout).astype(jnp.float32)
 
 
+def write(ref: Ref, values: jax.Array) -> None:
+    # Newer versions refuse a narrow store unless told that it is meant.
+    if jax.__version_info__ >= (0, 12):
+        plgpu.store(ref, values.astype(ref.dtype), optimized=False)
+    else:
+        ref[...] = values.astype(ref.dtype)
+
+
 def normalize(target: Target, dtype: np.dtype, x: jax.Array, norm: Normalization) -> jax.Array:
     def body(place: Place, x: Ref, norm: Normalization, out: Ref) -> None:
         row, norm = read(x.at[*place]), jax.tree.map(read, norm)
-        out[*place] = reference.normalize_by(lambda values: values.sum() / len(values), row, norm).astype(dtype)
+        write(out.at[*place], reference.normalize_by(lambda values: values.sum() / len(values), row, norm))
 
     return launch(target, "jquant_norm", body, x.shape[:1], jax.ShapeDtypeStruct(x.shape, dtype), x, weights=[norm])
 
@@ -102,7 +110,7 @@ def add_up(target: Target, result: jax.ShapeDtypeStruct, shares: jax.Array, resi
     def body(place: Place, shares: Ref, residual: Ref, out: Ref) -> None:
         index = place[0], pl.ds(place[1] * chunk, chunk)
         terms = [shares.at[share] for share in range(shares.shape[0])] + jax.tree.leaves(residual)
-        out[index] = functools.reduce(jnp.add, (read(term.at[index]) for term in terms)).astype(result.dtype)
+        write(out.at[index], functools.reduce(jnp.add, (read(term.at[index]) for term in terms)))
 
     return launch(target, "jquant_sum", body, (rows, width // chunk), result, shares, residual)
 
@@ -114,7 +122,7 @@ def activate(target: Target, nonlinearity: Nonlinearity, dtype: np.dtype, x: jax
     def body(place: Place, x: Ref, out: Ref) -> None:
         row, start = place[0], place[1] * chunk
         parts = [read(x.at[row, pl.ds(start + part * width, chunk)]) for part in range(nonlinearity.parts)]
-        out[row, pl.ds(start, chunk)] = reference.activate_parts(parts, nonlinearity).astype(dtype)
+        write(out.at[row, pl.ds(start, chunk)], reference.activate_parts(parts, nonlinearity))
 
     return launch(
         target, "jquant_activate", body, (rows, width // chunk), jax.ShapeDtypeStruct((rows, width), dtype), x
@@ -139,16 +147,16 @@ def split_heads(
             rotation = jax.tree.map(lambda ref: read(ref.at[row, token]), rotation)
             turned = [*reference.turn(plain[0], plain[1], rotation.cos, rotation.sin), *plain[2:]]
 
-        def write(ref: Ref, parts: list[jax.Array]) -> None:
+        def write_head(ref: Ref, parts: list[jax.Array]) -> None:
             for piece, part in zip(pieces, parts, strict=True):
-                ref[pl.ds(*piece)] = part.astype(ref.dtype)
+                write(ref.at[pl.ds(*piece)], reference.saturate(part.astype(queries.dtype), ref.dtype))
 
         def append(ref: Ref, head: jax.Array, parts: list[jax.Array]) -> None:
             @pl.when((head >= 0) & (head < kv_heads) & (slot >= 0) & (slot < cache.capacity))
             def _() -> None:
-                write(ref.at[row, head, slot], [reference.saturate(part, ref.dtype) for part in parts])
+                write_head(ref.at[row, head, slot], parts)
 
-        pl.when(key_head < 0)(lambda: write(queries.at[*place], turned))
+        pl.when(key_head < 0)(lambda: write_head(queries.at[*place], turned))
         append(keys, key_head, turned)
         append(values, key_head - kv_heads, plain)
 

@@ -9,7 +9,9 @@ import pytest
 
 import jquant_kernels as kernels
 from jquant_kernels import KeyValues, Nonlinearity, Normalization, Rotation, chained_jit, reference
-from jquant_kernels.gpu import tiles
+from jquant_kernels.dispatch import calls, fusions, selfcheck
+from jquant_kernels.dispatch.selfcheck import Trial
+from jquant_kernels.gpu import GpuBackend, tiles
 from jquant_kernels.gpu.tiles import Tiles
 from jquant_kernels.rowwise import FunctionName
 from jquant_kernels.samples import random_weight, relative_error
@@ -52,7 +54,9 @@ def test_activation(function):
     assert_rounded(actual, reference.activate(x, nonlinearity), BF16)
 
 
-@pytest.mark.parametrize(("head_dim", "pairs", "cache_dtype"), [(128, 64, BF16), (80, 16, F16), (64, 0, BF16)])
+@pytest.mark.parametrize(
+    ("head_dim", "pairs", "cache_dtype"), [(128, 64, BF16), (80, 16, F16), (32, 16, F32), (64, 0, BF16)]
+)
 def test_heads_are_turned_and_written_where_they_fit(head_dim, pairs, cache_dtype):
     heads = normal((4, 2, 5, head_dim), BF16).at[0, 0, -1, 0].set(1e6)
     rotation = Rotation(*normal((2, 4, 2, pairs), seed=1)) if pairs else None
@@ -84,3 +88,49 @@ def test_attention_merges_its_splits(count, heads, head_dim):
         lambda *each: kernels.attention(*each, options, backend="gpu"), queries, cache, ends, launches=["merge"]
     )
     assert relative_error(actual, reference.attention(queries.astype(F32), cache, ends, None, options)) < 1e-2
+
+
+def test_the_self_check_passes_the_small_kernels_and_finds_a_norm_without_statistics(monkeypatch):
+    checked = []
+    monkeypatch.setattr(fusions, "is_on_hardware", lambda _: True)
+    monkeypatch.setattr(selfcheck, "fault", lambda call, kernel: checked.append(call.abstract()))
+
+    def block(x, norm, rotation, cache):
+        x = kernels.activate(kernels.normalize(x, norm, dtype=BF16, backend="gpu"), Nonlinearity("relu"), backend="gpu")
+        return kernels.split_heads(
+            x.astype(BF16).reshape(1, 1, 16, 64), 2, rotation, cache, jnp.int32([0]), backend="gpu"
+        )
+
+    norm = Normalization(scale=normal((1024,)), epsilon=1e-5, centered=False)
+    operands = normal((1, 1024)), norm, Rotation(*normal((2, 1, 1, 32))), KeyValues.zeros(1, 2, 8, 64, F32)
+    with kernels.interpreted():
+        chained_jit(block).trace(*operands)
+        assert [Trial(call).fault(chained_jit(call.kernel.run)) for call in checked] == [None] * 3
+        assert "disagrees" in Trial(checked[0]).fault(lambda x, norm: (x * norm.scale).astype(BF16))
+
+
+def test_the_self_check_finds_a_residual_that_is_left_out():
+    operands = (
+        normal((2, 256), BF16),
+        kernels.pack(random_weight((128, 256), INT4), "gpu"),
+        None,
+        None,
+        normal((2, 128)),
+    )
+    call = calls.Matmul(backend="gpu", operands=operands, dtype=BF16)
+    product, trial = call.candidates(GpuBackend(interpret=True))[0].run, Trial(call)
+    assert trial.fault(chained_jit(product)) is None
+    assert "disagrees" in trial.fault(chained_jit(lambda *each: product(*each[:4], 0 * each[4])))
+
+
+def test_heads_are_left_to_xla_under_shard_map():
+    def split(heads, cache):
+        return kernels.split_heads(heads, 1, None, cache, jnp.int32([2]), backend="gpu")
+
+    operands = normal((2, 1, 3, 64), BF16), KeyValues.zeros(2, 1, 8, 64, BF16)
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "data")
+    operands = jax.device_put(operands, jax.NamedSharding(mesh, jax.P("data")))
+    _, cache = run(
+        jax.shard_map(split, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data")), *operands, launches=[]
+    )
+    np.testing.assert_array_equal(np.asarray(cache.values)[:, 0, 2], np.asarray(operands[0])[:, 0, 2])
