@@ -39,7 +39,8 @@ class _Chained:
                 return function(*arguments, **keywords)
 
         settings = (options.get("compiler_options") or {}) | {"xla_gpu_enable_pdl": False}
-        self._outermost = jax.jit(traced, **options | {"compiler_options": settings})
+        own: dict[str, Any] = options | {"compiler_options": settings}
+        self._outermost = jax.jit(traced, **own)
         self._nested = jax.jit(function, **options)
         self.lower, self.trace = self._outermost.lower, self._outermost.trace
 
