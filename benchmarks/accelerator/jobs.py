@@ -25,6 +25,7 @@ from jquant_kernels.samples import abstract_weight, random_values, repeated
 
 # Makes a call in the worker, which alone knows its device.
 type MakeCall = Callable[[], Call]
+type Jit = Callable[..., Any]
 # That of `generate` for these few tokens.
 _LOOP_CAPACITY = 256
 
@@ -81,7 +82,7 @@ def describe(copied_bytes: int, turn: Turn) -> Result:
     }
 
 
-def check(make_call: MakeCall, turn: Turn, *, is_chained: bool = False) -> Result:
+def check(make_call: MakeCall, turn: Turn, *, jit: Jit = jax.jit) -> Result:
     """Checks one candidate of each variant. Those that differ only in their tiles are left to the tuner."""
     call = make_call()
     try:
@@ -90,7 +91,7 @@ def check(make_call: MakeCall, turn: Turn, *, is_chained: bool = False) -> Resul
         return {"declined": str(declined)}
     variants = {re.sub(r"\d+", "", kernel.name): kernel for kernel in reversed(candidates)}
     trial = Trial(call)
-    faults = {kernel.name: trial.fault(_jit(is_chained)(kernel.run)) for kernel in variants.values()}
+    faults = {kernel.name: trial.fault(jit(kernel.run)) for kernel in variants.values()}
     passed = [name for name, fault in faults.items() if fault is None]
     return {"passed": passed, "faults": {name: fault for name, fault in faults.items() if fault}}
 
@@ -104,7 +105,7 @@ def tune(make_call: MakeCall, turn: Turn) -> Result:
 
 
 def time_block(
-    model: Llama, recipe: Recipe | None, backend: str, rows: int, turn: Turn, *, is_chained: bool = False
+    model: Llama, recipe: Recipe | None, backend: str, rows: int, turn: Turn, *, jit: Jit = jax.jit
 ) -> Result:
     """The four matmuls of a block, in one program."""
     name = kernels.resolve_backend(backend)
@@ -116,7 +117,7 @@ def time_block(
             return [x @ weight for x, weight in zip(inputs, weights, strict=True)]
         return [kernels.matmul(x, w, activations=recipe.activations) for x, w in zip(inputs, weights, strict=True)]
 
-    rotation = timing.Rotation(block, inputs, timing.copies_of(weights, ROTATED_BYTES), is_chained=is_chained)
+    rotation = timing.Rotation(block, inputs, timing.copies_of(weights, ROTATED_BYTES), jit=jit)
     used = [kernels.explain(w, rows, DTYPE, recipe.activations).kernel if recipe else "xla" for w in weights]
     with turn.quiet():
         return {"seconds": rotation.seconds(), "bytes": sum(weight.nbytes for weight in weights), "kernels": used}
@@ -132,11 +133,11 @@ def time_model(model: Llama, scheme: Scheme, backend: str, tokens: int, turn: Tu
     return _time_tokens(built, generate, tokens, turn)
 
 
-def time_loop(model: Llama, scheme: Scheme, tokens: int, turn: Turn, *, is_chained: bool) -> Result:
+def time_loop(model: Llama, scheme: Scheme, tokens: int, turn: Turn, *, jit: Jit) -> Result:
     """The same work in one program, as a loop of `jquant.decode_step`."""
     built = random_model(model.spec, scheme, _own())
 
-    @_jit(is_chained)
+    @jit
     def loop(built: jquant.Transformer) -> jax.Array:
         def step(_: jax.Array, state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
             logits, cache = jquant.decode_step(built, state[1], state[0])
@@ -154,10 +155,6 @@ def _time_tokens(built: jquant.Transformer, generate: Callable[[], Any], tokens:
     read = jquant.weight_bytes(built) - jquant.weight_bytes(built.embedding)
     with turn.quiet():
         return {"tokens_per_second": tokens / timing.seconds(generate), "bytes": read}
-
-
-def _jit(is_chained: bool) -> Callable[..., Any]:
-    return kernels.chained_jit if is_chained else jax.jit
 
 
 def _own() -> BackendName:

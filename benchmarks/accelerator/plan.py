@@ -4,6 +4,7 @@ import dataclasses
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from benchmarks.accelerator import jobs
@@ -11,7 +12,7 @@ from benchmarks.accelerator.rival import time_torch_block
 from benchmarks.accelerator.weights import Llama
 from benchmarks.accelerator.workers import Job
 from jquant.quantization import Recipe, Scheme, resolve_scheme
-from jquant_kernels import QFormat
+from jquant_kernels import QFormat, chained_jit
 from jquant_kernels.samples import FORMATS
 
 BF16, TORCH, UNIFORM, IN_XLA = "bf16", "torch int4", "int4-g128", " in XLA"
@@ -92,7 +93,7 @@ def checks(size: Size) -> list[Job]:
         add(format)
     found = [Job({"check": name}, partial(jobs.check, call)) for name, call in calls.items()]
     found += [
-        Job({"check": name + CHAINED}, partial(jobs.check, call, is_chained=True)) for name, call in decoding.items()
+        Job({"check": name + CHAINED}, partial(jobs.check, call, jit=chained_jit)) for name, call in decoding.items()
     ]
     return _thinned(found, size)
 
@@ -120,7 +121,7 @@ def layers(size: Size) -> list[Job]:
         contenders[name] = partial(jobs.time_block, size.model, recipe, "auto")
         contenders.setdefault(TORCH, partial(time_torch_block, size.model))
     for name, recipe in _RECIPES.items():
-        contenders[name + CHAINED] = partial(jobs.time_block, size.model, recipe, "auto", is_chained=True)
+        contenders[name + CHAINED] = partial(jobs.time_block, size.model, recipe, "auto", jit=chained_jit)
     for name, recipe in _RECIPES.items():
         contenders[name + IN_XLA] = partial(jobs.time_block, size.model, recipe, "reference")
     # Chains and PyTorch's kernel are for decoding. The latter would hold the device for long with a prefill.
@@ -136,10 +137,8 @@ def models(size: Size) -> list[Job]:
         name: partial(jobs.time_model, size.model, SCHEMES[name.removesuffix(IN_XLA)], on, size.tokens)
         for name, on in backends.items()
     }
-    for label in (LOOP + CHAINED, LOOP):
-        runs["int4" + label] = partial(
-            jobs.time_loop, size.model, SCHEMES["int4"], size.tokens, is_chained=label != LOOP
-        )
+    for label, jit in ((LOOP + CHAINED, chained_jit), (LOOP, jax.jit)):
+        runs["int4" + label] = partial(jobs.time_loop, size.model, SCHEMES["int4"], size.tokens, jit=jit)
     return [Job({"name": name}, run) for name, run in runs.items()]
 
 

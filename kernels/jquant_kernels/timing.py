@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jquant_kernels.chaining import chained_jit
 from jquant_kernels.samples import repeated
 
 # Five times an H100's L2 cache.
@@ -56,7 +55,12 @@ class Rotation:
     """A compiled loop that calls `function(inputs, weights)` with each of `copies` in turn."""
 
     def __init__(
-        self, function: Callable[[Any, Any], Any], inputs: Any, copies: Sequence[Any], *, is_chained: bool = False
+        self,
+        function: Callable[[Any, Any], Any],
+        inputs: Any,
+        copies: Sequence[Any],
+        *,
+        jit: Callable[..., Any] = jax.jit,
     ) -> None:
         once = jax.jit(function)
 
@@ -70,7 +74,7 @@ class Rotation:
             return lax.fori_loop(0, passes(), one_pass, (inputs, blank))[1]
 
         self._arguments, self._calls = jax.device_put((inputs, list(copies))), passes() * len(copies)
-        self._program = (chained_jit if is_chained else jax.jit)(loop).lower(*self._arguments).compile()
+        self._program = jit(loop).lower(*self._arguments).compile()
 
     def seconds(self) -> float:
         """For one call of the function."""
