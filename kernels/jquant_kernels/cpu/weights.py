@@ -11,7 +11,7 @@ from jquant_kernels.cpu.codegen.ffi import Frame, Size
 from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.isa import LANES, InstructionSet
 from jquant_kernels.cpu.codegen.pointers import CACHE_LINE, Cursor, Pointer, Variable
-from jquant_kernels.cpu.codegen.values import Value, ceil_div, constant, minimum, multiply_add, where
+from jquant_kernels.cpu.codegen.values import Value, ceil_div, concatenate, constant, minimum, multiply_add, where
 from jquant_kernels.cpu.codegen.vectors import decode_float, widen
 from jquant_kernels.cpu.layout import BLOCK, blocks_per_group, check_format, plane_widths, step_columns
 from jquant_kernels.qarray import TABLE_SIZE, QArray, QFormat
@@ -184,16 +184,23 @@ class Block:
 
     def _columns_through_halves(self) -> Iterator[tuple[int, Value]]:
         """Moves each fp8 code into a float16, two columns at a time, and lets the processor widen those."""
+        isa = self.weights.isa
+        rows = LANES // isa.pieces
+        order = [*range(0, 2 * rows, 2), *range(1, 2 * rows, 2)]
+
+        def widened(codes: Value) -> list[Value]:
+            if self.weights.format.kind == "float8_e4m3fn":
+                codes >>= 1
+                # This clears the sign's copy in the exponent's top bit, but the code of NaN carries and sets it.
+                codes ^= codes + 0x80 & 0x4000
+            return codes.view(np.float16).astype(np.float32).split(2)
+
         for step, columns in enumerate(step_columns(8).tolist()):
-            pairs = self.codes(step).view(np.int16).shuffle([*range(0, 2 * LANES, 2), *range(1, 2 * LANES, 2)])
-            for byte, codes in enumerate((pairs << 8, pairs)):
-                if self.weights.format.kind == "float8_e5m2":
-                    halves = codes & ~0xFF
-                else:
-                    halves = codes >> 1 & ~0x407F
-                    # Only the code of NaN carries into the exponent's top bit.
-                    halves |= halves + 0x80 & 0x4000
-                yield from zip(columns[byte::2], halves.view(np.float16).astype(np.float32).split(2), strict=True)
+            # Shuffles across registers take twice the instructions.
+            pieces = [piece.shuffle(order) for piece in self.codes(step).view(np.int16).split(isa.pieces)]
+            for byte in range(2):
+                values = zip(*(widened(pairs & ~0xFF if byte else pairs << 8) for pairs in pieces), strict=True)
+                yield from zip(columns[byte::2], map(concatenate, values), strict=True)
 
     def _load(self, source: Pointer) -> Value:
         return source.load(LANES) if self.lane is None else (source + self.lane).load().splat(LANES)
