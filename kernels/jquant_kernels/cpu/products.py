@@ -89,7 +89,7 @@ class IntegerProducts:
 
             def add(row: Pointer, products: Value, scale: Value, shift: Value | None, total: Value) -> Value:
                 total = multiply_add(products.astype(np.float32), scale * row["scale"].load(), total)
-                return total if shift is None else multiply_add(shift, row["sum"].load(), total)
+                return total if shift is None else multiply_add(shift, row["mean"].load(), total)
 
             totals.values = [
                 [add(row, *each) for each in zip(row_sums, scales, shifts, old, strict=True)]
@@ -104,10 +104,10 @@ class IntegerProducts:
         return self.isa.lookup_bytes(self.table, block.codes(step).view(np.uint8)).view(np.uint32)
 
     def _shift(self, block: Block, scale: Value) -> Value | None:
-        """What every weight of the block gains after scaling."""
+        """What the weights of a block's row gain together after scaling."""
         if self.weights.format.zero is None:
             return None
-        return block.zero() * (scale * -1 if self.weights.format.zero == "point" else -1)
+        return block.zero() * (scale * -BLOCK if self.weights.format.zero == "point" else -BLOCK)
 
     def _round_table(self, entries: Value, offset: int) -> None:
         """Whole numbers that fit a byte stay exact; any other table is scaled to fill one."""

@@ -48,12 +48,12 @@ class Coding:
     def record(self) -> np.dtype:
         """A block of one row, ready for integer products.
 
-        `codes` are in the order of the steps, `start` undoes the offset of the weight bytes, and `sum` is that of the
+        `codes` are in the order of the steps, `start` undoes the offset of the weight bytes, and `mean` is that of the
         scaled codes, for formats with zeros.
         """
         multipliers = 2 * STEPS // self.run if self.run else 0
         words = [("codes", self.dtype, BLOCK), ("multipliers", np.int16, (multipliers,))]
-        return np.dtype([*words, ("start", np.int32), ("scale", np.float32), ("sum", np.float32)])
+        return np.dtype([*words, ("start", np.int32), ("scale", np.float32), ("mean", np.float32)])
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -135,7 +135,9 @@ class Rounding:
                 target["codes"].store(block.shuffle(self._order))
             (halves + index * LANES).store(add_all(codes.split(2)))
         totals = reduce_each(load_vectors(halves, LANES))
-        fields = {"start": totals * -self.offset, "scale": scales, "sum": totals.astype(np.float32) * scales}
+        # A sum could overflow where no input does.
+        means = totals.astype(np.float32) * (1 / BLOCK) * scales
+        fields = {"start": totals * -self.offset, "scale": scales, "mean": means}
         sources = {name: spilled(lanes) for name, lanes in fields.items()}
         for index in loop(0, count):
             for name, source in sources.items():

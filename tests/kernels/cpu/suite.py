@@ -117,6 +117,19 @@ def check_rounded_sums_stay_in_range(backend, format):
     np.testing.assert_allclose(run(x, weight, None, None), expected, rtol=0.06)
 
 
+def check_zeros_with_huge_inputs(backend, zero):
+    """The inputs' sum is past float32, but their product with the weights is not."""
+    weight = random_weight((2, 32), QFormat(bits=4, group_size=32, zero=zero))
+    weight = dataclasses.replace(weight, scale=np.full((2, 1), 2.0**-14, np.float16))
+    if zero == "shift":
+        weight = dataclasses.replace(weight, zero=np.full((2, 1), 2.0**-12, np.float16))
+    x = np.float32([[3e38] * 32, [-3e38] * 32])
+    expected = x.astype(np.float64) @ np.asarray(reference.dequantize(weight), np.float64).T
+    weight = checks.packed(backend, weight)
+    run = jax.jit(backend.matmul(x, weight, np.dtype(np.float32), "int8")[0].run)
+    np.testing.assert_allclose(run(x, weight, None, None), expected, rtol=1e-4)
+
+
 def check_extreme_bytes(backend):
     """The largest products, which saturate a sum of two in 16 bits."""
     codes = np.repeat(np.array([[255], [0]], np.uint8), 64, axis=1)

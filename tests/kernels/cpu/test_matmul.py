@@ -55,6 +55,11 @@ def test_lookup(backend, format):
     checks.check_lookup(backend, 9, (37, 70), format, jnp.float32)
 
 
+@pytest.mark.parametrize("zero", ["point", "shift"])
+def test_zeros_with_huge_inputs(backend, zero):
+    suite.check_zeros_with_huge_inputs(backend, zero)
+
+
 @pytest.mark.parametrize("kind", ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"])
 def test_every_fp8_code_has_its_value(kind):
     codes = np.arange(256, dtype=np.uint8)[None]
