@@ -68,9 +68,9 @@ class Batch:
                 self.decoder.weights, self.caches, self.progress, self.search, stop, self.drafter, passes, turns
             )
 
+        self.reserve(slots_for(step))
         began = time.perf_counter()
         if not self._is_ahead:
-            self.reserve(slots_for(step))
             launch(step)
         reached = self.progress
         # An accelerator would idle while the host reads one call's progress and launches the next. The cache grows

@@ -65,7 +65,8 @@ class PromptCache:
 
     def keep(self, decoder: Decoder, cache: Cache, tokens: np.ndarray, extent: int, *, is_branch: bool = False) -> None:
         """Takes over a cache of the beginning of `tokens`, which was prefilled for a sequence of length `extent`."""
-        length = np.asarray(cache.lengths).item()
+        # A call that was launched ahead has written keys past the tokens that are known.
+        length = min(np.asarray(cache.lengths).item(), len(tokens))
         entry = _Entry(
             cache=cache,
             tokens=np.array(tokens[:length]),

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jquant
-from jquant.generation import PromptCache, drivers, steps
+from jquant.generation import PromptCache, buckets, drivers, steps
 from tests import tiny
 from tests.generation import models
 from tests.generation.models import PROMPTS, ROWS, assert_matches, model, plain, slow, twin
@@ -147,4 +147,16 @@ def test_with_calls_that_run_ahead_the_cache_grows_and_stays_fit_for_reuse():
     result, expected = (jquant.generate(ours, prompt, prompt_cache=each, **options) for each in (kept, None))
     assert kept.reused == len(ROWS[1]) + 7
     np.testing.assert_array_equal(result.sequences, expected.sequences)
+    np.testing.assert_allclose(result.logprobs, expected.logprobs, atol=1e-4)
+
+
+def test_a_call_that_runs_past_a_growing_rotations_context_spoils_no_earlier_keys(monkeypatch):
+    monkeypatch.setattr(buckets, "is_accelerator", lambda _: True)
+    ours, kept = model("dynamic"), PromptCache()
+    chunks = jquant.stream(ours, [[3, 4, 5]], max_new_tokens=40, eos_token_id=[], prompt_cache=kept)
+    prompt = [[3, 4, 5, *next(chunks)[0], 5, 6]]
+    chunks.close()
+    options = {"max_new_tokens": 2, "output_logprobs": True}
+    result, expected = (jquant.generate(ours, prompt, prompt_cache=each, **options) for each in (kept, None))
+    assert kept.reused == 10
     np.testing.assert_allclose(result.logprobs, expected.logprobs, atol=1e-4)
