@@ -245,8 +245,10 @@ class CpuBackend(Backend):
         }
         if may_round is True and x.dtype != jnp.int8 and self._has_tiles_for(rows):
             return AmxMatmul(**shared)
-        is_bulk = rows >= BULK_BANDS * most_rows
-        height = min(most_rows, self.isa.bulk_rows if is_bulk else _power_of_two(rows))
+        # Even bands leave the fewest rows of the last one empty.
+        height = -(-rows // -(-rows // most_rows))
+        if rows >= BULK_BANDS * most_rows:
+            height = min(most_rows, self.isa.bulk_rows)
         if rows <= most_rows:
             # A single band waits for memory, which is mostly fastest in one stream.
             is_light = rows == 1 and weight.format.bits == 8 and inputs in ("rounded", "precise")
