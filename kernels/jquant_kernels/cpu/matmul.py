@@ -1,6 +1,7 @@
 """The product of activations and a packed matrix, or of each row and its expert."""
 
 import dataclasses
+import itertools
 from typing import Literal
 
 import jax
@@ -28,6 +29,7 @@ _CHUNK_BYTES = 256 << 10
 # A task is a few microseconds long, so that threads finish together.
 _BLOCKS_PER_TASK = 128
 _PREFETCH_BYTES = 8192
+_LOWEST_HALVED = 4
 # With this many bands to a strip, each need fetch only one word of each block of the next.
 BULK_BANDS = 8
 # A longer run is faster but coarser, which is lost in the error of a table's 4 bits.
@@ -180,10 +182,21 @@ class Matmul(Handler):
             for strip in loop(first, minimum(first + panels_per_task, weights.panels), self.width):
                 panels = weights.strip(expert, strip, self.width)
                 for band in loop(first_band, end_band):
-                    totals = self._multiply(weights, panels, products.band(band), band).spill()
-                    result.write(band, strip, totals, (0, bands.size(band)), products.factor)
+                    size = bands.size(band)
+                    for lower, height in itertools.pairwise((0, *self._heights)):
+                        with when((size > lower) & (size <= height)):
+                            totals = self._multiply(weights, panels, products.band(band, height), band, height)
+                            result.write(band, strip, totals.spill(), (0, size), products.factor)
 
-    def _multiply(self, weights: Weights, panels: list[Value], accumulate: Accumulate, band: Value) -> Sums:
+    @property
+    def _heights(self) -> tuple[int, ...]:
+        """Where only the running kernel knows how full a band is, it has code for half of one too."""
+        may_be_short = (self.is_stack or self.skips_rows) and self.height >= _LOWEST_HALVED
+        return (self.height // 2, self.height) if may_be_short else (self.height,)
+
+    def _multiply(
+        self, weights: Weights, panels: list[Value], accumulate: Accumulate, band: Value, height: int
+    ) -> Sums:
         bits = self.encoding.format.bits
         # One band on single panels reads one stream. Otherwise each panel fetches its place in the next strip.
         is_one_stream = self.width == self.fetchers == 1
@@ -193,8 +206,8 @@ class Matmul(Handler):
         groups_ahead = ceil_div(blocks_ahead, weights.blocks_per_group) + 2
         words = -(-bits // self.fetchers)
         first_word = band % -(-bits // words) * words
-        is_crowded = self.isa.stores_totals and self.inputs != "float" and self.height > 2
-        totals = (StoredSums if is_crowded else Sums)(self.height, self.width)
+        is_crowded = self.isa.stores_totals and self.inputs != "float" and height > 2
+        totals = (StoredSums if is_crowded else Sums)(height, self.width)
         for index, blocks in weights.walk(panels):
             # One row's several streams are fastest if left to the processor's own prefetching.
             for block in blocks if self.height > 1 or self.width == 1 else ():

@@ -28,12 +28,12 @@ class FloatProducts:
         self.rows = rows
         self.factor = constant(1, np.float32)
 
-    def band(self, band: Value) -> Accumulate:
-        starts = [self.rows.start(self.rows.bands.row(band, row)) for row in range(self.rows.height)]
+    def band(self, band: Value, height: int) -> Accumulate:
+        starts = [self.rows.start(self.rows.bands.row(band, row)) for row in range(height)]
 
         def accumulate(index: Value, blocks: Sequence[Block], totals: Sums) -> None:
             inputs = [start + index * BLOCK for start in starts]
-            chains = max(1, _CHAINS // (len(inputs) * len(blocks)))
+            chains = max(1, _CHAINS // (self.rows.height * len(blocks)))
             sums = [[[zeros()] * chains for _ in blocks] for _ in inputs]
             for turn, columns in enumerate(zip(*(block.columns() for block in blocks), strict=True)):
                 for row, row_sums in zip(inputs, sums, strict=True):
@@ -69,7 +69,7 @@ class IntegerProducts:
             rows=rows, row_scale=row_scale, coding=coding, bits=weights.format.bits, offset=offset
         ).emit(frame)
 
-    def band(self, band: Value) -> Accumulate:
+    def band(self, band: Value, height: int) -> Accumulate:
         records = Cursor(self.rounded + band * self.rows.blocks * self.rows.height)
         products = self.isa.pair_products
         if self.coding.dtype == np.int8:
@@ -77,7 +77,7 @@ class IntegerProducts:
 
         def accumulate(index: Value, blocks: Sequence[Block], totals: Sums) -> None:
             first = records.take(self.rows.height)
-            inputs = [first + row for row in range(self.rows.height)]
+            inputs = [first + row for row in range(height)]
             sums = products(
                 STEPS,
                 lambda step: [self._bytes(block, step) for block in blocks],
