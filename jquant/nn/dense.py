@@ -172,22 +172,29 @@ class ExpertDense(Matrix):
     def __init__(self, experts: int, in_features: int, sections: tuple[int, ...]) -> None:
         super().__init__((experts, sum(sections), in_features), role="dense", sections=sections * experts)
 
-    def __call__(self, x: jax.Array, experts: jax.Array, shares: jax.Array | None = None) -> jax.Array:
-        """With `shares`, the weighted sum over the last axis of `experts`, which is less for devices to exchange."""
+    def __call__(
+        self, x: jax.Array, experts: jax.Array, shares: jax.Array | None = None, *, needed: jax.Array | None = None
+    ) -> jax.Array:
+        """With `shares`, the weighted sum over the last axis of `experts`, which is less for devices to exchange.
+
+        `needed` is like `experts`. The rows that it leaves out may come out as zeros.
+        """
         if self.observer:
             self.observer(x, experts)
         routing = (experts,) if shares is None else (experts, shares)
         if self.placement is not None:
             return self.placement.multiply(self, x, *routing)
-        return self.product(self.stored_weight(), None, x, *routing)
+        return self.product(self.stored_weight(), None, x, *routing, needed=needed)
 
-    def product(self, weight: Weight, bias: jax.Array | None, x: jax.Array, *routing: jax.Array) -> jax.Array:
+    def product(
+        self, weight: Weight, bias: jax.Array | None, x: jax.Array, *routing: jax.Array, needed: jax.Array | None = None
+    ) -> jax.Array:
         (experts, *shares), results = routing, []
         for part in parts_of(weight):
             inputs, outputs = jax.tree.map(lambda leaf: leaf[experts], (part.inputs, part.outputs))
             activations = self.activations if inputs is None else "float"
             y = jquant_kernels.expert_matmul(
-                rounded(x, inputs), part.weight, experts, activations=activations, backend=self.backend
+                rounded(x, inputs), part.weight, experts, activations=activations, backend=self.backend, needed=needed
             )
             results.append(rounded(y, outputs))
         y = jnp.concatenate(results, -1)

@@ -50,5 +50,6 @@ class Experts(nnx.Module):
         if self.spec.renormalize:
             shares /= shares.sum(-1, keepdims=True)
         copies = jnp.broadcast_to(x[..., None, :], (*chosen.shape, x.shape[-1]))
-        hidden = activate(self.spec.activation, self.up(copies, chosen), gated=True).astype(x.dtype)
-        return add_to(residual, self.down(hidden, chosen, shares))
+        needed = None if context.needed is None else jnp.broadcast_to(context.needed[..., None], chosen.shape)
+        hidden = activate(self.spec.activation, self.up(copies, chosen, needed=needed), gated=True).astype(x.dtype)
+        return add_to(residual, self.down(hidden, chosen, shares, needed=needed))

@@ -37,6 +37,7 @@ _DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 4.0}
 # Tied random models only repeat their last token.
 _CONFIGS = {
     "rotary": ("LlamaForCausalLM", tiny.LLAMA),
+    "experts": ("MixtralForCausalLM", tiny.LLAMA | {"num_local_experts": 4}),
     "learned": ("GPT2LMHeadModel", tiny.GPT2 | _UNTIED | {"n_layer": 1}),
     "alibi": ("BloomForCausalLM", {"hidden_size": 64, "n_layer": 2, "n_head": 4} | _UNTIED),
     "windowed": ("MistralForCausalLM", tiny.LLAMA | {"sliding_window": 6}),

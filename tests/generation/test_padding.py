@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jquant
-from jquant.nn.dense import Dense
+from jquant.nn.dense import Dense, ExpertDense
 from jquant.nn.layer import layers
 from tests import tiny
 from tests.generation import models
@@ -21,22 +21,26 @@ class EveryRow(Dense):
         return super().finish(*arguments)
 
 
+class EveryRowsExpert(ExpertDense):
+    def __call__(self, *arguments, needed=None):
+        return super().__call__(*arguments)
+
+
 def generate(model, ends):
     """The result, and for each variant of the blocks' products whether it skips rows."""
     traced = jax.jit(
         lambda model: jquant.generate(model, IDS, MASK, max_new_tokens=6, output_logprobs=True, eos_token_id=ends)
     ).trace(model)
     names = re.findall(r"Matmul\([^)]*inputs=rounded[^)]*\)", str(traced.jaxpr))
-    return traced.lower().compile()(model), {"skips_rows" in name for name in names}
+    return traced.lower().compile()(model), {"skips_rows" in name for name in names if "is_stack" not in name}
 
 
-@pytest.mark.parametrize("kind", ["rotary", slow("t5"), slow("windowed")])
+@pytest.mark.parametrize("kind", ["rotary", slow("t5"), slow("windowed"), slow("experts")])
 def test_results_are_those_of_computing_every_row(kind):
     model, ends = models.model(kind, quantize="int8"), list(range(3, 30))
     thorough = jax.tree.map(lambda leaf: leaf, model)
     for _, layer in layers(thorough):
-        if type(layer) is Dense:
-            layer.__class__ = EveryRow
+        layer.__class__ = {Dense: EveryRow, ExpertDense: EveryRowsExpert}.get(type(layer), type(layer))
     (actual, skips), (expected, thorough_skips) = generate(model, ends), generate(thorough, ends)
     assert (skips, thorough_skips) == ({True}, {False})
     assert len(set(np.count_nonzero(expected.logprobs, axis=1))) > 1, "the rows should end at different steps"

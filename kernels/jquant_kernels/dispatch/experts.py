@@ -12,7 +12,7 @@ from jquant_kernels.dispatch import calls, fallbacks, selection
 from jquant_kernels.dispatch.backends import get_backend
 from jquant_kernels.dispatch.dense import ROUNDED_DTYPES, float_matmul, may_round
 from jquant_kernels.dispatch.fusions import take
-from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_product
+from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_product, row_marks
 from jquant_kernels.dispatch.routing import in_tiles, rows_per_tile
 from jquant_kernels.dispatch.transforms import batched_by_rows, differentiated_as
 from jquant_kernels.errors import OperandError
@@ -26,25 +26,31 @@ def expert_matmul(
     *,
     activations: Activations = "auto",
     backend: str = "auto",
+    needed: jax.Array | None = None,
 ) -> jax.Array:
     """Multiplies each row of `x` `[..., K]` by the matrix of `weight` `[E, N, K]` that `experts` `[...]` names.
 
     An expert that does not exist gives a row of NaN. `activations` is as for `matmul`, and a float weight ignores it.
-    `backend` is for a float weight, since a `QArray` knows its own.
+    `backend` is for a float weight, since a `QArray` knows its own. `needed` is as for `fused_matmul`.
     """
-    return _expert_matmul(x, weight, as_int32("experts", experts), activations, backend)
+    return _expert_matmul(x, weight, as_int32("experts", experts), needed, activations, backend)
 
 
 @functools.partial(jax.jit, static_argnames=("activations", "backend"))
 def _expert_matmul(
-    x: jax.Array, weight: QArray | jax.Array, experts: jax.Array, activations: Activations, backend: str
+    x: jax.Array,
+    weight: QArray | jax.Array,
+    experts: jax.Array,
+    needed: jax.Array | None,
+    activations: Activations,
+    backend: str,
 ) -> jax.Array:
     if not isinstance(weight, QArray):
         check_floats(weight=weight)
     check_product(x, weight.shape, ndim=3, activations=activations)
     if experts.shape != x.shape[:-1]:
         raise OperandError(f"experts has shape {experts.shape}; expected {x.shape[:-1]}, one for each row of x.")
-    shape = (*experts.shape, weight.shape[1])
+    shape, needed = (*experts.shape, weight.shape[1]), row_marks(needed, x)
     if x.size == 0:
         return jnp.zeros(shape, x.dtype)
     rows, experts = x.reshape(-1, x.shape[-1]), experts.reshape(-1)
@@ -72,7 +78,11 @@ def _expert_matmul(
         return batched_by_rows(kernel, 2)(tiles, tile_experts, weight)
 
     tile_rows = 1 if _kernel_sorts(weight) else rows_per_tile(len(rows), weight.shape[0])
-    result = in_tiles(differentiated_as(multiply, fallbacks.tiled_matmul), tile_rows, rows, weight, in_range)
+    product = functools.partial(in_tiles, differentiated_as(multiply, fallbacks.tiled_matmul), tile_rows, rows, weight)
+    if needed is not None and _kernel_sorts(weight):
+        result = jnp.where(needed[:, None], product(jnp.where(needed, in_range, -1)), 0)
+    else:
+        result = product(in_range)
     return jnp.where((in_range == experts)[:, None], result, jnp.nan).reshape(shape)
 
 

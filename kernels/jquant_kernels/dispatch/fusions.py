@@ -18,7 +18,7 @@ from jquant_kernels.dispatch import calls, selection, selfcheck
 from jquant_kernels.dispatch.attention import append, check_append
 from jquant_kernels.dispatch.backends import get_backend, is_on_hardware, resolve_backend
 from jquant_kernels.dispatch.dense import ROUNDED_DTYPES, may_round, product
-from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_quantized
+from jquant_kernels.dispatch.operands import Activations, as_int32, check_floats, check_quantized, row_marks
 from jquant_kernels.dispatch.transforms import Operation, batched_by_rows, differentiated_as
 from jquant_kernels.errors import OperandError
 from jquant_kernels.keyvalues import KeyValues
@@ -92,7 +92,7 @@ def fused_matmul(
         return fused
 
     residual = None if residual is None else _rows(residual).astype(jnp.result_type(residual, x))
-    rows = [_rows(x), residual, _row_marks(needed, x)]
+    rows = [_rows(x), residual, row_marks(needed, x)]
     # The steps check the operands.
     result = jax.eval_shape(stepwise, *rows, weight, bias)
     return _fused(backend, kernel, stepwise, rows, weight, bias).reshape(shape)
@@ -134,7 +134,7 @@ def feed_forward(
     # The steps check the operands.
     result = jax.eval_shape(in_steps, x, residual, needed, *layers)
     residual = None if residual is None else _rows(residual).astype(result.dtype)
-    rows: list[Any] = [_rows(x), residual, _row_marks(needed, x)]
+    rows: list[Any] = [_rows(x), residual, row_marks(needed, x)]
     return _fused(up.layout.backend, kernel, stepwise, rows, *layers).reshape(result.shape)
 
 
@@ -227,14 +227,6 @@ def _require_kernel(x: jax.Array, weight: QArray, bias: jax.Array | None, rounds
     call = calls.Matmul(backend=weight.layout.backend, operands=operands, dtype=x.dtype, may_round=rounds)
     if selection.choose(call).kernel.name == selection.XLA:
         raise Declined("a tuning table leaves this product to XLA")
-
-
-def _row_marks(needed: Any, x: jax.Array) -> jax.Array | None:
-    if needed is None:
-        return None
-    if (getattr(needed, "shape", None), getattr(needed, "dtype", None)) != (x.shape[:-1], np.bool):
-        raise OperandError(f"`needed` must be an array of booleans of shape {x.shape[:-1]}, one for each row.")
-    return needed.ravel()
 
 
 def _sequences(rows: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -37,6 +37,14 @@ def check_product(x: jax.Array, weight_shape: tuple[int, ...], *, ndim: int, act
         raise OperandError(f"The input has shape {x.shape}, but the weight takes {weight_shape[-1]} features.")
 
 
+def row_marks(needed: Any, x: jax.Array) -> jax.Array | None:
+    if needed is None:
+        return None
+    if (getattr(needed, "shape", None), getattr(needed, "dtype", None)) != (x.shape[:-1], np.bool):
+        raise OperandError(f"`needed` must be an array of booleans of shape {x.shape[:-1]}, one for each row.")
+    return needed.ravel()
+
+
 def as_int32(name: str, indices: Any) -> Any:
     """Saturates where a cast would wrap around into range. Call it outside `jit`, which casts int64 on entry."""
     _check_array(name, indices)

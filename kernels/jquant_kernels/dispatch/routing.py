@@ -17,7 +17,7 @@ def rows_per_tile(rows: int, experts: int) -> int:
 def in_tiles(
     multiply: Callable[..., jax.Array], tile_rows: int, rows: jax.Array, weight: Any, experts: jax.Array
 ) -> jax.Array:
-    """Each row's result from `multiply(tiles, weight, tile_experts)`. All `experts` must exist."""
+    """Each row's result from `multiply(tiles, weight, tile_experts)`. `experts` exist, or are -1 in tiles of 1."""
     if tile_rows == 1:
         return multiply(rows[:, None], weight, experts)[:, 0]
     places, tile_experts = _sort_into_tiles(experts, weight.shape[0], tile_rows)

@@ -210,3 +210,16 @@ BAD_CALLS = {
 def test_bad_operands_are_named(message):
     with pytest.raises(OperandError, match=message):
         BAD_CALLS[message]()
+
+
+def test_experts_of_rows_that_are_not_needed():
+    stack, x, experts = kernels.pack(STACK, "cpu"), random_values((13, 64), np.float32), np.arange(13) % 3
+    needed = np.arange(13) % 5 > 1
+
+    def loss(x, marks):
+        result = kernels.expert_matmul(x, stack, experts, needed=marks)
+        return (result**2).sum(where=needed[:, None]), result
+
+    (gradient, result), (whole_gradient, whole) = (jax.grad(loss, has_aux=True)(x, each) for each in (needed, None))
+    np.testing.assert_array_equal(result, np.where(needed[:, None], whole, 0))
+    np.testing.assert_array_equal(gradient, whole_gradient)
