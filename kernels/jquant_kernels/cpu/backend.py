@@ -25,7 +25,7 @@ from jquant_kernels.cpu.codegen import amx
 from jquant_kernels.cpu.codegen.isa import LANES, Amx, InstructionSet, host_instruction_sets
 from jquant_kernels.cpu.codegen.pool import thread_count
 from jquant_kernels.cpu.codegen.vectors import FLOAT_DTYPES
-from jquant_kernels.cpu.float_matmul import StreamedMatmul, TiledMatmul
+from jquant_kernels.cpu.float_matmul import FloatMatmul, StreamedMatmul, TiledMatmul
 from jquant_kernels.cpu.lookup import Lookup, Take
 from jquant_kernels.cpu.matmul import BULK_BANDS, SHORT_RUN, Inputs, Matmul, coding_of
 from jquant_kernels.cpu.memory import Allocator
@@ -39,6 +39,9 @@ _ALLOCATOR = Allocator()
 _CACHE_DTYPES = (*FLOAT_DTYPES, np.dtype(np.int8))
 # With few rows, XLA may fuse a product into a plain loop, which is several times slower.
 _MOST_FLOAT32_ROWS = 32
+# The sums of six rows take three quarters of the registers.
+_TILED_HEIGHTS = (4, 5, 6)
+_MOST_STREAMED_ROWS, _WIDEST_SPAN = 8, 256
 _MOST_SPAN_QUERIES, _MOST_QUERY_VECTORS = 8, 4
 # So few tokens get the very bits of decoding them one by one, which speculation needs: rounding magnifies a last bit.
 _MOST_STEPS = 15
@@ -100,9 +103,14 @@ class CpuBackend(Backend):
             raise Declined("the weight must first be rounded to the dtype of the input")
         if weight.size == 0 or (weight.dtype == jnp.float32 and len(x) > _MOST_FLOAT32_ROWS):
             raise Declined("XLA is as fast with this float32 matrix")
-        most_rows = self.isa.float_tile[0]
-        kind = StreamedMatmul if len(x) <= most_rows else TiledMatmul
-        handler = kind(isa=self.isa, dtype=np.dtype(weight.dtype), transposed=transposed, height=min(len(x), most_rows))
+        shared: dict[str, Any] = {"isa": self.isa, "dtype": np.dtype(weight.dtype), "transposed": transposed}
+        handler: FloatMatmul = StreamedMatmul(height=len(x), **shared)
+        if len(x) > _MOST_STREAMED_ROWS:
+            span = 1 if transposed else min(_WIDEST_SPAN, weight.shape[1] // (_TASKS_PER_THREAD * thread_count()))
+            strips = _power_of_two(max(1, span // (LANES * self.isa.float_tile[1])))
+            # Reading the tile costs a band half a row more.
+            height = min(_TILED_HEIGHTS, key=lambda rows: -(-len(x) // rows) * (rows + 0.5))
+            handler = TiledMatmul(height=height, strips=strips, **shared)
         return [Kernel(handler.name, handler)]
 
     def append(self, buffer: jax.Array, new: jax.Array) -> Sequence[Kernel]:

@@ -74,7 +74,7 @@ class StreamedMatmul(FloatMatmul):
 
     def _dot_rows(self, frame: Frame, call: _Operands) -> None:
         height, width = self.isa.float_tile
-        streams = min(_STREAMS, height * width // self.height)
+        streams = min(_STREAMS, max(1, height * width // self.height))
         per_task = maximum(_WEIGHTS_PER_TASK // (call.k * streams), 1) * streams
 
         @frame.parallel(ceil_div(call.n, per_task))
@@ -127,52 +127,81 @@ class StreamedMatmul(FloatMatmul):
             yield column, count, [widen(self.isa, load_some(row + column, count)) for row in rows]
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class TiledMatmul(FloatMatmul):
-    """Widens a tile of the matrix at a time, and multiplies many rows by it."""
+    """Widens a tile of the matrix at a time, and multiplies many rows by it.
+
+    Attributes:
+        strips: the neighbouring tiles of a task. Memory is slow to give a few bytes of each row of `[K, N]`.
+    """
+
+    strips: int = 1
 
     @property
     def _width(self) -> int:
         return self.isa.float_tile[1]
 
-    def emit(self, frame: Frame) -> None:
-        call, stride = self.operands(frame, None), self._width * LANES
-        strips = ceil_div(call.n, stride)
+    @property
+    def _stride(self) -> int:
+        return self._width * LANES
 
-        @frame.parallel(ceil_div(call.m, _ROWS_PER_TASK) * strips)
+    def emit(self, frame: Frame) -> None:
+        call, stride = self.operands(frame, None), self._stride
+        span = self.strips * stride
+        spans = ceil_div(call.n, span)
+
+        @frame.parallel(ceil_div(call.m, _ROWS_PER_TASK) * spans)
         def multiply(task: Value) -> None:
-            first_row, output = task // strips * _ROWS_PER_TASK, task % strips * stride
+            first_row, first = task // spans * _ROWS_PER_TASK, task % spans * span
             tile = stack(np.float32, _DEPTH * stride)
             for start in loop(0, call.k, _DEPTH):
                 depth = minimum(_DEPTH, call.k - start)
-                (self._fill_transposed if self.transposed else self._fill)(call, tile, start, depth, output)
-                for row in loop(first_row, minimum(first_row + _ROWS_PER_TASK, call.m), self.height):
-                    inputs = [call.x + minimum(row + at, call.m - 1) * call.k + start for at in range(self.height)]
-                    sums = Sums(self.height, self._width)
-                    for index in loop(0, depth):
-                        right = load_vectors(tile + index * stride, self._width)
-                        sums.add_products(((source + index).load() for source in inputs), right)
-                    self._add_to_result(call, sums.spill(), row, output, is_first=start.equals(0))
+                for output in loop(first, minimum(first + span, call.n), stride):
+                    (self._fill_transposed if self.transposed else self._fill)(call, tile, start, depth, output)
+                    for row in loop(first_row, minimum(first_row + _ROWS_PER_TASK, call.m), self.height):
+                        sums = self._multiply(call, tile, row, start, depth)
+                        self._add_to_result(call, sums.spill(), row, output, is_first=start.equals(0))
+
+    def _multiply(self, call: _Operands, tile: Pointer, row: Value, start: Value, depth: Value) -> Sums:
+        inputs = [call.x + minimum(row + at, call.m - 1) * call.k + start for at in range(self.height)]
+        sums = Sums(self.height, self._width)
+        for index in loop(0, depth):
+            right = load_vectors(tile + index * self._stride, self._width)
+            sums.add_products(((source + index).load() for source in inputs), right)
+        return sums
+
+    def _fetch(self, call: _Operands, start: Value, output: Value, index: Value) -> None:
+        """Each row of a tile asks for as many of the weights that come next, in the order of memory."""
+        stride, span = self._stride, self.strips * self._stride
+        if self.transposed:
+            ahead = call.weight + (output + stride) * call.k + (start + index) * stride
+        else:
+            place = output % span * _DEPTH + index * stride
+            corner = output // span * span + where(start + _DEPTH < call.k, (start + _DEPTH) * call.n, span)
+            ahead = call.weight + corner + place // span * call.n + place % span
+        for at in range(0, stride, CACHE_LINE // self.dtype.itemsize):
+            (ahead + at).prefetch()
 
     def _fill(self, call: _Operands, tile: Pointer, start: Value, depth: Value, output: Value) -> None:
-        stride = self._width * LANES
+        stride = self._stride
         for index in loop(0, depth):
+            self._fetch(call, start, output, index)
             for at in range(0, stride, LANES):
                 source = call.weight + (start + index) * call.n + output + at
-                (source + _DEPTH * call.n).prefetch()
                 (tile + index * stride + at).store(widen(self.isa, load_some(source, call.n - output - at)))
 
     def _fill_transposed(self, call: _Operands, tile: Pointer, start: Value, depth: Value, output: Value) -> None:
-        stride = self._width * LANES
+        stride = self._stride
         for at in loop(0, stride, LANES):
             for index in loop(0, depth, LANES):
                 for row, square in transposing(tile + index * stride + at, stride):
                     source = call.weight + minimum(output + at + row, call.n - 1) * call.k + start + index
-                    (source + _DEPTH).prefetch()
+                    self._fetch(call, start, output, index + row)
                     square.store(widen(self.isa, load_some(source, depth - index)))
 
     def _add_to_result(self, call: _Operands, sums: Pointer, first_row: Value, output: Value, is_first: Value) -> None:
         for row in loop(0, minimum(self.height, call.m - first_row)):
-            for at, added in enumerate(load_vectors(sums + row * (self._width * LANES), self._width)):
+            for at, added in enumerate(load_vectors(sums + row * self._stride, self._width)):
                 column = output + at * LANES
                 target = call.out + (first_row + row) * call.n + column
                 store_some(target, where(is_first, 0, load_some(target, call.n - column)) + added, call.n - column)

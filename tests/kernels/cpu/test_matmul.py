@@ -103,7 +103,12 @@ def test_a_rounded_row_does_not_depend_on_its_batch():
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     ("rows", "shape", "dtype"),
-    [(1, (1100, 4544), jnp.bfloat16), (3, (37, 7), jnp.bfloat16), (270, (70, 300), jnp.float16)],
+    [
+        (1, (1100, 4544), jnp.bfloat16),
+        (7, (37, 7), jnp.bfloat16),
+        (13, (3001, 140), jnp.bfloat16),
+        (270, (70, 300), jnp.float16),
+    ],
 )
 def test_float_matrices(backend, rows, shape, dtype, transposed):
     suite.check_float_matmul(backend, rows, shape, dtype, transposed)
