@@ -50,6 +50,8 @@ _FEWEST_ROUNDED_QUERIES, _FEWEST_ROUNDED_SLOTS = 64, 256
 # Attention keeps its tiles on the stack, of which a thread may have only 512 KiB.
 _LARGEST_HEAD = 512
 _TASKS_PER_THREAD = 6
+# The rows and bits with so little arithmetic that several streams pay.
+_LIGHT_PRODUCTS = ((1, 4), (1, 8), (2, 8))
 
 
 class CpuBackend(Backend):
@@ -258,9 +260,9 @@ class CpuBackend(Backend):
         if rows >= BULK_BANDS * most_rows:
             height = min(most_rows, self.isa.bulk_rows)
         if rows <= most_rows:
-            # A single band waits for memory, which is mostly fastest in one stream.
-            is_light = rows == 1 and weight.format.bits == 8 and inputs in ("rounded", "precise")
-            width = self.isa.byte_streams if is_light else 1
+            # A single band waits for memory, which most processors read fastest in one stream.
+            is_light = inputs in ("rounded", "precise") and (rows, weight.format.bits) in _LIGHT_PRODUCTS
+            width = self.isa.streams if is_light else 1
         fetchers = min(BULK_BANDS, _power_of_two(-(-rows // height) + 1) // 2)
         return Matmul(inputs=inputs, height=height, width=width, fetchers=fetchers, **shared)
 

@@ -49,7 +49,7 @@ def coding_of(isa: InstructionSet, format: QFormat, inputs: Inputs) -> Coding:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """`out` is `[M, outputs]`, and is written a band by a strip of `width` panels at a time."""
+    """`out` is `[M, outputs]`, and is written a band by a strip of `width` panels, `apart`, at a time."""
 
     out: Pointer
     outputs: Value
@@ -57,12 +57,13 @@ class Result:
     residual: Pointer | None
     bands: Bands
     width: int
+    apart: Operand = 1
 
     def write(
         self, band: Value, strip: Value, totals: Pointer, rows: tuple[Operand, Value], factor: Operand = 1
     ) -> None:
         for at in range(self.width):
-            column = (strip + at) * LANES
+            column = (strip + at * self.apart) * LANES
             for some in vector_or_less(self.outputs - column):
                 addend = zeros() if self.bias is None else load_some(self.bias + column, some)
                 for row in loop(*rows):
@@ -172,21 +173,29 @@ class Matmul(Handler):
             else IntegerProducts(frame, rows, x_scale, weights, self.coding)
         )
         blocks_per_strip = weights.blocks * ceil_div(bands.count, bands.chunks) * self.width
-        panels_per_task = maximum(_BLOCKS_PER_TASK // blocks_per_strip, 1) * self.width
-        tasks_per_chunk = ceil_div(weights.panels, panels_per_task)
+        strips, strips_per_task = ceil_div(weights.panels, self.width), maximum(_BLOCKS_PER_TASK // blocks_per_strip, 1)
+        tasks_per_chunk = ceil_div(strips, strips_per_task)
+        if self._has_streams:
+            result = dataclasses.replace(result, apart=strips)
 
-        @frame.parallel(bands.chunks * tasks_per_chunk, weights.stream())
+        @frame.parallel(bands.chunks * tasks_per_chunk, weights.stream(self.width if self._has_streams else 1))
         def multiply(task: Value) -> None:
             expert, first_band, end_band = bands.chunk(task // tasks_per_chunk)
-            first = task % tasks_per_chunk * panels_per_task
-            for strip in loop(first, minimum(first + panels_per_task, weights.panels), self.width):
-                panels = weights.strip(expert, strip, self.width)
+            first = task % tasks_per_chunk * strips_per_task
+            for number in loop(first, minimum(first + strips_per_task, strips)):
+                strip = number if self._has_streams else number * self.width
+                panels = weights.strip(expert, strip, self.width, result.apart)
                 for band in loop(first_band, end_band):
                     size = bands.size(band)
                     for lower, height in itertools.pairwise((0, *self._heights)):
                         with when((size > lower) & (size <= height)):
                             totals = self._multiply(weights, panels, products.band(band, height), band, height)
                             result.write(band, strip, totals.spill(), (0, size), products.factor)
+
+    @property
+    def _has_streams(self) -> bool:
+        """Whether each panel of a strip goes through a part of the matrix, which the processor fetches by itself."""
+        return self.fetchers == 1 and self.width > 1
 
     @property
     def _heights(self) -> tuple[int, ...]:
@@ -209,8 +218,9 @@ class Matmul(Handler):
         is_crowded = self.isa.stores_totals and self.inputs != "float" and height > 2
         totals = (StoredSums if is_crowded else Sums)(height, self.width)
         for index, blocks in weights.walk(panels):
-            # One row's several streams are fastest if left to the processor's own prefetching.
-            for block in blocks if self.height > 1 or self.width == 1 else ():
-                block.prefetch(blocks_ahead, groups_ahead, first_word, words)
+            # Memory is fastest in order, so each band takes one stretch. Many bands save more by a simpler address.
+            word = first_word * weights.blocks - index * (bits - words) if self.fetchers < BULK_BANDS else first_word
+            for block in () if self._has_streams else blocks:
+                block.prefetch(blocks_ahead, groups_ahead, word, words)
             accumulate(index, blocks, totals)
         return totals

@@ -11,7 +11,16 @@ from jquant_kernels.cpu.codegen.ffi import Frame, Size
 from jquant_kernels.cpu.codegen.flow import loop
 from jquant_kernels.cpu.codegen.isa import LANES, InstructionSet
 from jquant_kernels.cpu.codegen.pointers import CACHE_LINE, Cursor, Pointer, Variable
-from jquant_kernels.cpu.codegen.values import Value, ceil_div, concatenate, constant, minimum, multiply_add, where
+from jquant_kernels.cpu.codegen.values import (
+    Operand,
+    Value,
+    ceil_div,
+    concatenate,
+    constant,
+    minimum,
+    multiply_add,
+    where,
+)
 from jquant_kernels.cpu.codegen.vectors import decode_float, widen
 from jquant_kernels.cpu.layout import BLOCK, blocks_per_group, check_format, plane_widths, step_columns
 from jquant_kernels.qarray import TABLE_SIZE, QArray, QFormat
@@ -88,13 +97,14 @@ class Weights:
         fits = ceil_div(rows, LANES).equals(self.panels) & ceil_div(columns, BLOCK).equals(self.blocks)
         frame.require(fits, "`codes` does not fit the shape of the weight")
 
-    def stream(self) -> tuple[Pointer, Value] | None:
-        """The start and the bytes of the codes, if a product reads them all."""
-        return None if self.is_stack else (self.codes, self.panels * self.blocks * (self.format.bits * CACHE_LINE))
+    def stream(self, streams: int = 1) -> tuple[Pointer, Value] | None:
+        """The start and the bytes of the first of the codes' `streams`, if a product reads them all."""
+        size = ceil_div(self.panels, streams) * self.blocks * (self.format.bits * CACHE_LINE)
+        return None if self.is_stack else (self.codes, size)
 
-    def strip(self, expert: Value, first: Value, width: int) -> list[Value]:
-        """Neighbouring panels of one matrix, filled up with repeats of its last."""
-        return [expert * self.panels + minimum(first + at, self.panels - 1) for at in range(width)]
+    def strip(self, expert: Value, first: Value, width: int, apart: Operand = 1) -> list[Value]:
+        """Panels of one matrix that lie so far `apart`, filled up with repeats of its last."""
+        return [expert * self.panels + minimum(first + at * apart, self.panels - 1) for at in range(width)]
 
     def walk(
         self, panels: Sequence[Value], lane: Value | None = None, span: tuple[Value, Value] | None = None

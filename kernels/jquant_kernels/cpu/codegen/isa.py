@@ -36,7 +36,7 @@ class Portable:
         pieces: how many registers hold one vector.
         tile: the most rows and vectors of sums that a quantized matmul keeps at once.
         bulk_rows: the rows of that tile when there are many: few enough that no sum leaves its register.
-        byte_streams: the panels of 8-bit codes that one row should read side by side.
+        streams: how many parts of a matrix a thread should read side by side, if it only waits for memory.
         float_tile: the same as `tile`, for products of floats.
         signed_weights: whether `dot_products` reads weight bytes as signed.
         wants_runs: whether `dot_products` takes a `run`, which saves it much work.
@@ -52,7 +52,7 @@ class Portable:
     pieces: ClassVar[int] = 4
     tile: ClassVar[tuple[int, int]] = (2, 1)
     bulk_rows: ClassVar[int] = 2
-    byte_streams: ClassVar[int] = 1
+    streams: ClassVar[int] = 1
     float_tile: ClassVar[tuple[int, int]] = (4, 1)
     signed_weights: ClassVar[bool] = False
     wants_runs: ClassVar[bool] = False
@@ -186,7 +186,7 @@ class Portable:
 class _ByteDots(Portable):
     """Has an instruction that adds four byte products to each 32-bit lane."""
 
-    byte_streams = 1
+    streams = 1
     wants_runs = stores_totals = False
     dot_instruction: ClassVar[str]
 
@@ -210,7 +210,7 @@ class Avx2(Portable):
     pieces = 2
     tile = (8, 1)
     bulk_rows = 6
-    byte_streams = 3
+    streams = 3
     wants_runs = stores_totals = True
     converts_halves = True
     multiplies_pairs = True
