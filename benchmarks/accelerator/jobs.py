@@ -14,6 +14,7 @@ import jquant
 import jquant_kernels as kernels
 from benchmarks.accelerator.weights import DTYPE, ROTATED_BYTES, Llama, random_matrix, random_model
 from benchmarks.accelerator.workers import Result, Turn
+from jquant.generation import buckets
 from jquant.quantization import Recipe, Scheme
 from jquant_kernels import Activations, AttentionOptions, BackendName, KeyValues, QFormat, timing, tuning
 from jquant_kernels.backend import Declined
@@ -26,8 +27,6 @@ from jquant_kernels.samples import abstract_weight, random_values, repeated
 # Makes a call in the worker, which alone knows its device.
 type MakeCall = Callable[[], Call]
 type Jit = Callable[..., Any]
-# That of `generate` for these few tokens.
-_LOOP_CAPACITY = 256
 
 
 def matmul_call(
@@ -143,7 +142,8 @@ def time_loop(model: Llama, scheme: Scheme, tokens: int, turn: Turn, *, jit: Jit
             logits, cache = jquant.decode_step(built, state[1], state[0])
             return logits.argmax(-1), cache
 
-        return jax.lax.fori_loop(0, tokens, step, (jnp.ones(1, jnp.int32), built.init_cache(1, _LOOP_CAPACITY)))[0]
+        cache = built.init_cache(1, buckets.first_capacity(1, tokens, 1))
+        return jax.lax.fori_loop(0, tokens, step, (jnp.ones(1, jnp.int32), cache))[0]
 
     return _time_tokens(built, lambda: loop(built), tokens, turn)
 

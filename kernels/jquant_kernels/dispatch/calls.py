@@ -45,6 +45,10 @@ class Call(abc.ABC):
         """Shared by calls that the same kernel should suit."""
         return " ".join(map(str, (self.backend, type(self).__name__.lower(), *self._traits())))
 
+    def precision(self, result: np.dtype) -> np.dtype:
+        """The dtype whose rounding bounds the error of a `result`."""
+        return result
+
     @abc.abstractmethod
     def _traits(self) -> Sequence[object]: ...
 
@@ -73,6 +77,10 @@ class Matmul(Call):
     """Operands: `x`, `weight`, `x_scale`, `bias`, and for a backend that `adds_residuals` perhaps one."""
 
     dtype: np.dtype
+
+    def precision(self, result: np.dtype) -> np.dtype:
+        """A product keeps its own in a wider sum."""
+        return self.dtype
 
     def _traits(self) -> Sequence[object]:
         x, weight = self.operands[:2]

@@ -66,8 +66,7 @@ class Trial:
     def _compare(self, actual: jax.Array, expected: jax.Array, like: jax.ShapeDtypeStruct) -> str | None:
         if (actual.shape, actual.dtype) != (like.shape, like.dtype):
             return f"gives {actual.dtype} {actual.shape} for {like.dtype} {like.shape}"
-        # A product keeps the precision of its own dtype in a wider sum.
-        tolerance = _TOLERANCE.get(getattr(self.call, "dtype", like.dtype).name, _FLOAT32_TOLERANCE)
+        tolerance = _TOLERANCE.get(self.call.precision(like.dtype).name, _FLOAT32_TOLERANCE)
         if self.call.may_round not in (False, "int16"):
             tolerance = _ROUNDED_TOLERANCE
         overall, worst = map(float, _errors(actual, expected))
