@@ -50,6 +50,9 @@ class Experts(nnx.Module):
         if self.spec.renormalize:
             shares /= shares.sum(-1, keepdims=True)
         copies = jnp.broadcast_to(x[..., None, :], (*chosen.shape, x.shape[-1]))
-        needed = None if context.needed is None else jnp.broadcast_to(context.needed[..., None], chosen.shape)
-        hidden = activate(self.spec.activation, self.up(copies, chosen, needed=needed), gated=True).astype(x.dtype)
-        return add_to(residual, self.down(hidden, chosen, shares, needed=needed))
+        options = {}
+        # A caller may have put a layer of their own in either place.
+        if context.needed is not None and type(self.up) is type(self.down) is ExpertDense:
+            options["needed"] = jnp.broadcast_to(context.needed[..., None], chosen.shape)
+        hidden = activate(self.spec.activation, self.up(copies, chosen, **options), gated=True).astype(x.dtype)
+        return add_to(residual, self.down(hidden, chosen, shares, **options))

@@ -22,7 +22,9 @@ class EveryRow(Dense):
 
 
 class EveryRowsExpert(ExpertDense):
-    def __call__(self, *arguments, needed=None):
+    """Like a caller's own layer, it knows nothing of `needed`."""
+
+    def __call__(self, *arguments):
         return super().__call__(*arguments)
 
 

@@ -25,7 +25,7 @@ from jquant_kernels.cpu.codegen import amx
 from jquant_kernels.cpu.codegen.isa import LANES, Amx, InstructionSet, host_instruction_sets
 from jquant_kernels.cpu.codegen.pool import thread_count
 from jquant_kernels.cpu.codegen.vectors import FLOAT_DTYPES
-from jquant_kernels.cpu.float_matmul import FloatMatmul, StreamedMatmul, TiledMatmul
+from jquant_kernels.cpu.float_matmul import StreamedMatmul, TiledMatmul
 from jquant_kernels.cpu.lookup import Lookup, Take
 from jquant_kernels.cpu.matmul import BULK_BANDS, SHORT_RUN, Inputs, Matmul, coding_of
 from jquant_kernels.cpu.memory import Allocator
@@ -39,7 +39,7 @@ _ALLOCATOR = Allocator()
 _CACHE_DTYPES = (*FLOAT_DTYPES, np.dtype(np.int8))
 # With few rows, XLA may fuse a product into a plain loop, which is several times slower.
 _MOST_FLOAT32_ROWS = 32
-# The sums of six rows take three quarters of the registers.
+# The sums of more rows would not fit the registers.
 _TILED_HEIGHTS = (4, 5, 6)
 _MOST_STREAMED_ROWS, _WIDEST_SPAN = 8, 256
 _MOST_SPAN_QUERIES, _MOST_QUERY_VECTORS = 8, 4
@@ -106,13 +106,11 @@ class CpuBackend(Backend):
         if weight.size == 0 or (weight.dtype == jnp.float32 and len(x) > _MOST_FLOAT32_ROWS):
             raise Declined("XLA is as fast with this float32 matrix")
         shared: dict[str, Any] = {"isa": self.isa, "dtype": np.dtype(weight.dtype), "transposed": transposed}
-        handler: FloatMatmul = StreamedMatmul(height=len(x), **shared)
-        if len(x) > _MOST_STREAMED_ROWS:
-            span = 1 if transposed else min(_WIDEST_SPAN, weight.shape[1] // (_TASKS_PER_THREAD * thread_count()))
-            strips = _power_of_two(max(1, span // (LANES * self.isa.float_tile[1])))
-            # Reading the tile costs a band half a row more.
-            height = min(_TILED_HEIGHTS, key=lambda rows: -(-len(x) // rows) * (rows + 0.5))
-            handler = TiledMatmul(height=height, strips=strips, **shared)
+        handler = (
+            StreamedMatmul(height=len(x), **shared)
+            if len(x) <= _MOST_STREAMED_ROWS
+            else TiledMatmul(height=_tiled_height(len(x)), strips=1 if transposed else self._strips(weight), **shared)
+        )
         return [Kernel(handler.name, handler)]
 
     def append(self, buffer: jax.Array, new: jax.Array) -> Sequence[Kernel]:
@@ -202,6 +200,11 @@ class CpuBackend(Backend):
         )
         return Kernel(handler.name, functools.partial(handler, kv_heads=kv_heads))
 
+    def _strips(self, weight: jax.Array) -> int:
+        """As many of a float matrix `[K, N]` as leave each thread a few tasks."""
+        span = min(_WIDEST_SPAN, weight.shape[1] // (_TASKS_PER_THREAD * thread_count()))
+        return _power_of_two(max(1, span // (LANES * self.isa.float_tile[1])))
+
     def _has_tiles_for(self, rows: int) -> bool:
         return isinstance(self.isa, Amx) and rows > _MOST_STEPS
 
@@ -256,19 +259,25 @@ class CpuBackend(Backend):
         if may_round is True and x.dtype != jnp.int8 and self._has_tiles_for(rows):
             return AmxMatmul(**shared)
         # Even bands leave the fewest rows of the last one empty.
-        height = -(-rows // -(-rows // most_rows))
+        height = math.ceil(rows / math.ceil(rows / most_rows))
         if rows >= BULK_BANDS * most_rows:
             height = min(most_rows, self.isa.bulk_rows)
         if rows <= most_rows:
             # A single band waits for memory, which most processors read fastest in one stream.
             is_light = inputs in ("rounded", "precise") and (rows, weight.format.bits) in _LIGHT_PRODUCTS
             width = self.isa.streams if is_light else 1
+            shared["has_streams"] = width > 1
         fetchers = min(BULK_BANDS, _power_of_two(-(-rows // height) + 1) // 2)
         return Matmul(inputs=inputs, height=height, width=width, fetchers=fetchers, **shared)
 
 
 def _rows_per_matrix(weight: QArray, rows: int) -> int:
     return rows if weight.ndim == 2 else max(1, rows // weight.shape[0])
+
+
+def _tiled_height(rows: int) -> int:
+    """Reading a tile costs each band about half a row more."""
+    return min(_TILED_HEIGHTS, key=lambda height: math.ceil(rows / height) * (height + 0.5))
 
 
 def _power_of_two(count: int) -> int:

@@ -1,6 +1,7 @@
 """Float32 products with a plain float matrix, which is widened only in registers or in a small tile."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -21,7 +22,6 @@ _ROWS_PER_TASK = 256
 _DEPTH = 128
 # Rows of the matrix that the streaming kernels read side by side.
 _STREAMS = 4
-_MOST_ROWS_IN_STREAMS = 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ class FloatMatmul(Handler):
 
 
 class StreamedMatmul(FloatMatmul):
-    """For exactly `height` rows: each thread reads its stretch of the matrix once."""
+    """For exactly `height` rows: each thread reads one stretch of the matrix from front to back."""
 
     def scratch(self, weight: jax.Array) -> Sequence[jax.ShapeDtypeStruct]:
         inputs, outputs = weight.shape
@@ -76,12 +76,12 @@ class StreamedMatmul(FloatMatmul):
     def _dot_rows(self, frame: Frame, call: _Operands) -> None:
         height, width = self.isa.float_tile
         streams = min(_STREAMS, max(1, height * width // self.height))
-        per_task = maximum(_WEIGHTS_PER_TASK // (call.k * (1 if self._has_streams else streams)), 1) * streams
+        per_task = maximum(_WEIGHTS_PER_TASK // (call.k * streams), 1) * streams
 
         @frame.parallel(ceil_div(call.n, per_task))
         def multiply(task: Value) -> None:
-            for rows in self._side_by_side(task * per_task, minimum((task + 1) * per_task, call.n), streams):
-                outputs = [minimum(row, call.n - 1) for row in rows]
+            for first in loop(task * per_task, minimum((task + 1) * per_task, call.n), streams):
+                outputs = [minimum(first + at, call.n - 1) for at in range(streams)]
                 sums = Sums(self.height, streams)
                 for column, count, weights in self._sweep([call.weight + row * call.k for row in outputs], call.k):
                     inputs = [load_some(call.x + row * call.k + column, count) for row in range(self.height)]
@@ -98,14 +98,14 @@ class StreamedMatmul(FloatMatmul):
         def multiply(part: Value) -> None:
             sums = partials + part * self.height * stride
             sums.clear(self.height * stride)
-            for rows in self._side_by_side(part * _DEPTH, minimum((part + 1) * _DEPTH, call.k), _STREAMS):
-                inputs = [minimum(row, call.k - 1) for row in rows]
+            for first in loop(part * _DEPTH, minimum((part + 1) * _DEPTH, call.k), _STREAMS):
+                inputs = [minimum(first + at, call.k - 1) for at in range(_STREAMS)]
                 factors = [[(call.x + row * call.k + at).load() for at in inputs] for row in range(self.height)]
                 for column, _, weights in self._sweep([call.weight + row * call.n for row in inputs], call.n):
                     for row in range(self.height):
                         total = (sums + row * stride + column).load(LANES)
                         for at, values in enumerate(weights):
-                            total = where(rows[at] < call.k, multiply_add(factors[row][at], values, total), total)
+                            total = where(first + at < call.k, multiply_add(factors[row][at], values, total), total)
                         (sums + row * stride + column).store(total)
 
         columns_per_task = maximum(_WEIGHTS_PER_TASK // (parts * self.height * LANES), 1) * LANES
@@ -119,24 +119,12 @@ class StreamedMatmul(FloatMatmul):
                         total.value += (partials + (part * self.height + row) * stride + column).load(LANES)
                     store_some(call.out + row * call.n + column, total.value, call.n - column)
 
-    @property
-    def _has_streams(self) -> bool:
-        """Whether the rows that are read side by side lie far apart, and the processor fetches them by itself."""
-        return self.isa.streams > 1 and self.height <= _MOST_ROWS_IN_STREAMS
-
-    def _side_by_side(self, first: Value, end: Value, count: int) -> Iterator[list[Value]]:
-        """Loops over rows, `count` at a time. Some may lie past the `end`, unless `count` divides their number."""
-        turns = ceil_div(end - first, count)
-        for turn in loop(0, turns):
-            yield [first + (turn + at * turns if self._has_streams else turn * count + at) for at in range(count)]
-
     def _sweep(self, rows: Sequence[Pointer], length: Value) -> Iterator[tuple[Value, Value | int, list[Value]]]:
-        """Loops along rows, giving a column, how many follow it, and each row's vector there."""
+        """Loops along neighbouring rows, giving a column, how many follow it, and each row's vector there."""
         for column, count in vectors_along(length):
-            if not self._has_streams:
-                # Memory is fastest in order, so the next rows are fetched one after another.
-                for offset in range(0, len(rows) * LANES, CACHE_LINE // self.dtype.itemsize):
-                    (rows[0] + (length + column) * len(rows) + offset).prefetch()
+            # Memory is fastest in order, so the next rows are fetched one after another.
+            for offset in range(0, len(rows) * LANES, CACHE_LINE // self.dtype.itemsize):
+                (rows[0] + (length + column) * len(rows) + offset).prefetch()
             yield column, count, [widen(self.isa, load_some(row + column, count)) for row in rows]
 
 
@@ -162,16 +150,18 @@ class TiledMatmul(FloatMatmul):
         call, stride = self.operands(frame, None), self._stride
         span = self.strips * stride
         spans = ceil_div(call.n, span)
+        # Whole bands, or two tasks would write the same rows.
+        rows_per_task = math.ceil(_ROWS_PER_TASK / self.height) * self.height
 
-        @frame.parallel(ceil_div(call.m, _ROWS_PER_TASK) * spans)
+        @frame.parallel(ceil_div(call.m, rows_per_task) * spans)
         def multiply(task: Value) -> None:
-            first_row, first = task // spans * _ROWS_PER_TASK, task % spans * span
+            first_row, first = task // spans * rows_per_task, task % spans * span
             tile = stack(np.float32, _DEPTH * stride)
             for start in loop(0, call.k, _DEPTH):
                 depth = minimum(_DEPTH, call.k - start)
                 for output in loop(first, minimum(first + span, call.n), stride):
                     (self._fill_transposed if self.transposed else self._fill)(call, tile, start, depth, output)
-                    for row in loop(first_row, minimum(first_row + _ROWS_PER_TASK, call.m), self.height):
+                    for row in loop(first_row, minimum(first_row + rows_per_task, call.m), self.height):
                         sums = self._multiply(call, tile, row, start, depth)
                         self._add_to_result(call, sums.spill(), row, output, is_first=start.equals(0))
 

@@ -82,6 +82,7 @@ class Matmul(Handler):
         inputs: "float" multiplies in float32, "rounded" rounds float rows to int8 and "precise" to int16, and "int8"
             takes them as they are.
         fetchers: how many bands share the fetching of the next strip, so that memory is busy throughout this one.
+        has_streams: whether each panel of a strip goes through its own part of the matrix, with no prefetching.
         is_stack: whether the weight is a stack, from which each row names its expert.
         nonlinearity: what "rounded" rows, of whole blocks, pass through first.
         has_residual: whether a matrix of the result's shape is added to it.
@@ -93,6 +94,7 @@ class Matmul(Handler):
     height: int
     width: int
     fetchers: int = 1
+    has_streams: bool = False
     has_bias: bool = False
     is_stack: bool = False
     nonlinearity: Nonlinearity | None = None
@@ -175,15 +177,15 @@ class Matmul(Handler):
         blocks_per_strip = weights.blocks * ceil_div(bands.count, bands.chunks) * self.width
         strips, strips_per_task = ceil_div(weights.panels, self.width), maximum(_BLOCKS_PER_TASK // blocks_per_strip, 1)
         tasks_per_chunk = ceil_div(strips, strips_per_task)
-        if self._has_streams:
+        if self.has_streams:
             result = dataclasses.replace(result, apart=strips)
 
-        @frame.parallel(bands.chunks * tasks_per_chunk, weights.stream(self.width if self._has_streams else 1))
+        @frame.parallel(bands.chunks * tasks_per_chunk, weights.stream(self.width if self.has_streams else 1))
         def multiply(task: Value) -> None:
             expert, first_band, end_band = bands.chunk(task // tasks_per_chunk)
             first = task % tasks_per_chunk * strips_per_task
             for number in loop(first, minimum(first + strips_per_task, strips)):
-                strip = number if self._has_streams else number * self.width
+                strip = number if self.has_streams else number * self.width
                 panels = weights.strip(expert, strip, self.width, result.apart)
                 for band in loop(first_band, end_band):
                     size = bands.size(band)
@@ -191,11 +193,6 @@ class Matmul(Handler):
                         with when((size > lower) & (size <= height)):
                             totals = self._multiply(weights, panels, products.band(band, height), band, height)
                             result.write(band, strip, totals.spill(), (0, size), products.factor)
-
-    @property
-    def _has_streams(self) -> bool:
-        """Whether each panel of a strip goes through a part of the matrix, which the processor fetches by itself."""
-        return self.fetchers == 1 and self.width > 1
 
     @property
     def _heights(self) -> tuple[int, ...]:
@@ -220,7 +217,7 @@ class Matmul(Handler):
         for index, blocks in weights.walk(panels):
             # Memory is fastest in order, so each band takes one stretch. Many bands save more by a simpler address.
             word = first_word * weights.blocks - index * (bits - words) if self.fetchers < BULK_BANDS else first_word
-            for block in () if self._has_streams else blocks:
+            for block in () if self.has_streams else blocks:
                 block.prefetch(blocks_ahead, groups_ahead, word, words)
             accumulate(index, blocks, totals)
         return totals

@@ -182,9 +182,10 @@ class Block:
             return self.scale() * self.weights.half_factor
         return constant(1, np.float32, LANES) if self.weights.format.zero == "shift" else self.scale()
 
-    def prefetch(self, blocks_ahead: Value, groups_ahead: Value, first_word: Value, words: int) -> None:
+    def prefetch(self, blocks_ahead: Value, groups_ahead: Value, words_ahead: Value, words: int) -> None:
+        """The `words` start so many blocks and words ahead."""
         for word in range(words):
-            (self.words + (blocks_ahead * self.weights.format.bits + first_word) * LANES + word * LANES).prefetch()
+            (self.words + (blocks_ahead * self.weights.format.bits + words_ahead) * LANES + word * LANES).prefetch()
         self.prefetch_scales(groups_ahead)
 
     def prefetch_scales(self, groups_ahead: Value) -> None:

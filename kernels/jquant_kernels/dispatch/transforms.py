@@ -23,6 +23,10 @@ def batched_by_rows(operation: Operation, row_operands: int) -> Operation:
     @wrapped.def_vmap
     def rule(size: int, is_batched: list[Any], *operands: Any) -> tuple[Any, Any]:
         flags = tuple(is_batched)
+        if size == 0:
+            like = jax.tree.map(lambda flag, leaf: leaf.sum(0, leaf.dtype) if flag else leaf, flags, operands)
+            shapes = jax.eval_shape(operation, *like)
+            return _batched(jax.tree.map(lambda leaf: jnp.zeros((0, *leaf.shape), leaf.dtype), shapes))
         if any(jax.tree.leaves(flags[row_operands:])):
 
             def one(index: jax.Array) -> Any:

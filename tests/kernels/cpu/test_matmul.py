@@ -130,3 +130,19 @@ def test_no_program_holds_a_float_matrix(rows):
 @pytest.mark.parametrize("rows", [1, 9])
 def test_float32_matrices(backend, rows, transposed):
     suite.check_float_matmul(backend, rows, (70, 300), jnp.float32, transposed)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_threads_write_their_own_rows_of_a_float_product(backend, transposed):
+    x, weight = checks.normal((512, 768)), checks.normal((768, 768), jnp.bfloat16, seed=2)
+    expected = np.asarray(x) @ np.asarray(weight.T if transposed else weight, np.float32)
+    run = jax.jit(backend.float_matmul(x, weight, transposed)[0].run)
+    for _ in range(20):
+        np.testing.assert_allclose(run(x, weight), expected, atol=1e-3)
+
+
+def test_a_few_rows_of_a_float_product_get_the_bits_of_one():
+    """A router is such a product, and speculation needs it to agree with single steps."""
+    x, weight = checks.normal((15, 300)), checks.normal((300, 8), seed=2)
+    first, *others = (jquant_kernels.float_matmul(x[:rows], weight)[0] for rows in (1, 4, 15))
+    np.testing.assert_array_equal(others, [first, first])

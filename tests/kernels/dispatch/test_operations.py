@@ -223,3 +223,9 @@ def test_experts_of_rows_that_are_not_needed():
     (gradient, result), (whole_gradient, whole) = (jax.grad(loss, has_aux=True)(x, each) for each in (needed, None))
     np.testing.assert_array_equal(result, np.where(needed[:, None], whole, 0))
     np.testing.assert_array_equal(gradient, whole_gradient)
+
+
+def test_vmap_over_an_empty_batch():
+    weight = kernels.pack(WEIGHT, "cpu")
+    assert jax.vmap(kernels.matmul, (0, None))(X[None][:0], weight).shape == (0, 2, 24)
+    assert jax.vmap(kernels.matmul, (None, None, 0))(X, weight, np.zeros((0, 24), np.float32)).shape == (0, 2, 24)

@@ -37,7 +37,7 @@ class Portable:
         tile: the most rows and vectors of sums that a quantized matmul keeps at once.
         bulk_rows: the rows of that tile when there are many: few enough that no sum leaves its register.
         streams: how many parts of a matrix a thread should read side by side, if it only waits for memory.
-        float_tile: the same as `tile`, for products of floats.
+        float_tile: the same as `tile`, for sums of floats. A tiled float matmul takes only its width.
         signed_weights: whether `dot_products` reads weight bytes as signed.
         wants_runs: whether `dot_products` takes a `run`, which saves it much work.
         stores_totals: whether the integer sums of a tile leave no registers for its float totals.
