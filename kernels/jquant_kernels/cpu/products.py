@@ -8,7 +8,7 @@ import numpy as np
 from jquant_kernels.cpu.codegen.ffi import Frame
 from jquant_kernels.cpu.codegen.pointers import Cursor, Pointer, stack
 from jquant_kernels.cpu.codegen.tiles import Sums
-from jquant_kernels.cpu.codegen.values import Value, add_all, constant, multiply_add, where
+from jquant_kernels.cpu.codegen.values import Value, constant, multiply_add, where
 from jquant_kernels.cpu.codegen.vectors import largest_magnitude, round_to_int, zeros
 from jquant_kernels.cpu.layout import BLOCK, STEPS
 from jquant_kernels.cpu.rows import Coding, Rounding, Rows, RunRounding
@@ -16,8 +16,6 @@ from jquant_kernels.cpu.weights import Block, Weights
 from jquant_kernels.qarray import TABLE_SIZE
 
 _LARGEST_CODE = 127
-# Sums that are in progress at once, to hide the latency of adding to them.
-_CHAINS = 4
 
 # Takes a block's number, its part of each panel, and the totals `[row][panel]` to add to.
 type Accumulate = Callable[[Value, Sequence[Block], Sums], None]
@@ -33,14 +31,13 @@ class FloatProducts:
 
         def accumulate(index: Value, blocks: Sequence[Block], totals: Sums) -> None:
             inputs = [start + index * BLOCK for start in starts]
-            chains = max(1, _CHAINS // (self.rows.height * len(blocks)))
-            sums = [[[zeros()] * chains for _ in blocks] for _ in inputs]
-            for turn, columns in enumerate(zip(*(block.columns() for block in blocks), strict=True)):
+            sums = [[zeros() for _ in blocks] for _ in inputs]
+            for columns in zip(*(block.columns() for block in blocks), strict=True):
                 for row, row_sums in zip(inputs, sums, strict=True):
-                    for (column, values), chain in zip(columns, row_sums, strict=True):
-                        chain[turn % chains] = multiply_add(values, (row + column).load(), chain[turn % chains])
+                    for at, (column, values) in enumerate(columns):
+                        row_sums[at] = multiply_add(values, (row + column).load(), row_sums[at])
             totals.values = [
-                [multiply_add(add_all(sums[row][at]), block.factor(), old[at]) for at, block in enumerate(blocks)]
+                [multiply_add(sums[row][at], block.factor(), old[at]) for at, block in enumerate(blocks)]
                 for row, old in enumerate(totals.values)
             ]
 

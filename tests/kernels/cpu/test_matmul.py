@@ -146,3 +146,9 @@ def test_a_few_rows_of_a_float_product_get_the_bits_of_one():
     x, weight = checks.normal((15, 300)), checks.normal((300, 8), seed=2)
     first, *others = (jquant_kernels.float_matmul(x[:rows], weight)[0] for rows in (1, 4, 15))
     np.testing.assert_array_equal(others, [first, first])
+
+
+def test_a_few_rows_of_an_fp8_product_get_the_bits_of_one():
+    weight = jquant_kernels.pack(random_weight((37, 96), QFormat(bits=8, kind="float8_e4m3fn")), "cpu")
+    x = checks.normal((6, 96))
+    np.testing.assert_array_equal(jquant_kernels.matmul(x, weight)[:1], jquant_kernels.matmul(x[:1], weight))
