@@ -51,8 +51,9 @@ class Command(Work):
 
 
 def _environment() -> dict[str, str]:
-    """A command keeps its compiled programs as it does for any user."""
-    return {name: value for name, value in os.environ.items() if not (name.startswith("JAX_") and "CACHE" in name)}
+    """A command keeps its compiled programs and its bytecode, as it does for any user."""
+    kept = {name: value for name, value in os.environ.items() if not (name.startswith("JAX_") and "CACHE" in name)}
+    return kept | {"PYTHONDONTWRITEBYTECODE": ""}
 
 
 def command(*arguments: str) -> Callable[[Path, int], list[str]]:
